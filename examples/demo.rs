@@ -26,9 +26,7 @@ async fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["send", url, http] => {
-            timeout(PATIENCE, wait_until_ready(http))
-                .await
-                .map_err(|_| "Holdover did not become ready")??;
+            timeout(PATIENCE, wait_until_ready(http)).await.map_err(|_| "Holdover did not become ready")??;
             with_queue(url, send).await
         }
         ["watch", url] => with_queue(url, watch).await,
@@ -56,11 +54,7 @@ async fn send(channel: Channel, mut arrivals: Consumer) -> Result<()> {
             return Err(format!("another message arrived before \"{body}\"").into());
         }
         let lateness = waited.checked_sub(delay).ok_or("a message came early")?;
-        println!(
-            "received  \"{body}\" after {:.3} s, {} ms late",
-            waited.as_secs_f64(),
-            lateness.as_millis()
-        );
+        println!("received  \"{body}\" after {:.3} s, {} ms late", waited.as_secs_f64(), lateness.as_millis());
     }
     Ok(())
 }
@@ -69,14 +63,10 @@ async fn publish(channel: &Channel, body: &str, delay: Duration) -> Result<()> {
     let mut headers = FieldTable::default();
     let millis = AMQPValue::LongLongInt(delay.as_millis().try_into()?);
     headers.insert("x-delay".into(), millis);
-    let properties = BasicProperties::default()
-        .with_headers(headers)
-        .with_delivery_mode(2);
+    let properties = BasicProperties::default().with_headers(headers).with_delivery_mode(2);
 
     let (key, options) = ("hello".into(), Default::default());
-    let confirm = channel
-        .basic_publish(FRONT.into(), key, options, body.as_bytes(), properties)
-        .await?;
+    let confirm = channel.basic_publish(FRONT.into(), key, options, body.as_bytes(), properties).await?;
     if !confirm.await?.is_ack() {
         return Err("the broker refused a message".into());
     }
@@ -97,20 +87,11 @@ async fn with_queue(url: &str, work: impl AsyncFn(Channel, Consumer) -> Result<(
     channel.confirm_select(Default::default()).await?;
 
     let none = FieldTable::default;
-    channel
-        .queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), none())
-        .await?;
+    channel.queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), none()).await?;
     let (key, options) = ("".into(), Default::default());
-    channel
-        .queue_bind(QUEUE.into(), EXCHANGE.into(), key, options, none())
-        .await?;
-    let options = BasicConsumeOptions {
-        no_ack: true,
-        ..Default::default()
-    };
-    let arrivals = channel
-        .basic_consume(QUEUE.into(), "".into(), options, none())
-        .await?;
+    channel.queue_bind(QUEUE.into(), EXCHANGE.into(), key, options, none()).await?;
+    let options = BasicConsumeOptions { no_ack: true, ..Default::default() };
+    let arrivals = channel.basic_consume(QUEUE.into(), "".into(), options, none()).await?;
 
     work(channel, arrivals).await?;
     Ok(connection.close(200, "done".into()).await?)

@@ -1,0 +1,107 @@
+//! A lapin connection, for declaring and inspecting.
+
+use std::time::Duration;
+
+use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::tcp::{AsyncTcpStream, RustlsConnector};
+use lapin::types::FieldTable;
+use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind, Queue};
+use tokio::sync::Mutex;
+
+use super::{Broker, BrokerError, Closed};
+use crate::codec::clip;
+
+/// A cluster without a majority leaves requests unanswered.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Control {
+    connection: Connection,
+    /// Requests take turns, since a refusal closes the channel under any that run beside it.
+    channel: Mutex<Option<Channel>>,
+}
+
+impl Control {
+    /// Connects to any node. `role` shows in the broker's list of connections.
+    pub async fn connect(broker: &Broker, vhost: &str, role: &str) -> Result<Self, BrokerError> {
+        let connection = broker.on_any_node(|node| async move {
+            let (uri, tls) = broker.login(node, vhost)?;
+            let (host, tls) = (node.host().to_owned(), tls.filter(|_| node.uses_tls()).map(RustlsConnector::from));
+            let properties = ConnectionProperties::default().with_connection_name(format!("holdover {role}").into());
+            let connecting = Connection::connector(
+                uri,
+                lapin::runtime::default_runtime()?,
+                async move |uri, runtime| {
+                    let address = runtime.to_socket_addrs((host.clone(), uri.authority.port));
+                    let socket = AsyncTcpStream::connect(&runtime, address).await?;
+                    Ok(match &tls {
+                        Some(tls) => socket.into_rustls(tls, &host).await?,
+                        None => socket,
+                    })
+                },
+                properties,
+            );
+            connecting.await.map_err(|error| match error.kind() {
+                lapin::ErrorKind::IOError(cause) => {
+                    let (address, source) = (node.to_string(), std::io::Error::new(cause.kind(), cause.clone()));
+                    match cause.kind() {
+                        std::io::ErrorKind::InvalidData if node.uses_tls() => BrokerError::Tls { address, source },
+                        _ => BrokerError::Unreachable { address, source },
+                    }
+                }
+                _ => error.into(),
+            })
+        });
+        Ok(Self { connection: connection.await?, channel: Mutex::default() })
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.connection.status().connected()
+    }
+
+    /// Runs requests on a channel, which is replaced if the broker has closed it.
+    pub async fn request<T, F>(&self, requests: impl FnOnce(Channel) -> F) -> Result<T, BrokerError>
+    where
+        F: Future<Output = lapin::Result<T>>,
+    {
+        let mut idle = self.channel.lock().await;
+        let answer = tokio::time::timeout(REQUEST_TIMEOUT, async {
+            let channel = match idle.take() {
+                Some(channel) if channel.status().connected() => channel,
+                _ => self.connection.create_channel().await?,
+            };
+            let answer = requests(channel.clone()).await?;
+            *idle = Some(channel);
+            Ok(answer)
+        });
+        answer.await.unwrap_or(Err(BrokerError::Silent(REQUEST_TIMEOUT)))
+    }
+
+    pub async fn exchange_exists(&self, name: &str) -> Result<bool, BrokerError> {
+        let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
+        let found = self.request(|channel| async move {
+            channel.exchange_declare(clip(name).into(), ExchangeKind::Direct, passive, FieldTable::default()).await
+        });
+        Ok(unless_missing(found.await)?.is_some())
+    }
+
+    /// A queue's counts of messages and consumers, if it exists.
+    pub async fn queue(&self, name: &str) -> Result<Option<Queue>, BrokerError> {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let found = self.request(|channel| async move {
+            channel.queue_declare(clip(name).into(), passive, FieldTable::default()).await
+        });
+        unless_missing(found.await)
+    }
+
+    /// Says goodbye, if the broker is there to hear it.
+    pub async fn close(&self) {
+        let _ = tokio::time::timeout(Duration::from_secs(2), self.connection.close(200, "".into())).await;
+    }
+}
+
+fn unless_missing<T>(answer: Result<T, BrokerError>) -> Result<Option<T>, BrokerError> {
+    match answer {
+        Err(error) if error.has_code(Closed::NOT_FOUND) => Ok(None),
+        answer => answer.map(Some),
+    }
+}

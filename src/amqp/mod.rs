@@ -1,0 +1,20 @@
+//! AMQP 0-9-1 frames and connections to the broker. Knows nothing of delays.
+//!
+//! Users' messages travel as bytes over a [`Link`], because lapin refuses some that the broker relays.
+//! Declaring and inspecting go through lapin, as a [`Control`].
+
+mod broker;
+pub mod content;
+mod control;
+mod error;
+pub mod frame;
+mod link;
+pub mod method;
+pub mod tls;
+pub mod wire;
+
+pub use amq_protocol::protocol;
+pub use broker::{Broker, BrokerSettings, Node};
+pub use control::Control;
+pub use error::{BrokerError, Closed};
+pub use link::{Event, Link};
