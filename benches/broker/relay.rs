@@ -1,0 +1,69 @@
+//! Moves messages from one queue to an exchange, as safely as Holdover does but with no store and no delay.
+
+use std::thread::JoinHandle;
+
+use holdover::amqp::Event;
+use holdover::amqp::method::{Method, Publish};
+use tokio::sync::oneshot;
+use url::Url;
+
+use crate::Result;
+use crate::client::{self, CHANNEL, Confirmed};
+
+pub struct Relay {
+    /// Dropping it ends the thread.
+    running: oneshot::Sender<()>,
+    thread: JoinHandle<Result>,
+}
+
+impl Relay {
+    /// The relay stands in for a sidecar, so it gets a thread of its own and is no part of the generator's CPU time.
+    pub fn start(url: Url, queue: String, exchange: String) -> Self {
+        let (running, stopped) = oneshot::channel();
+        let thread = std::thread::spawn(move || {
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+                tokio::select! {
+                    failed = relay(&url, &queue, &exchange) => failed,
+                    _ = stopped => Ok(()),
+                }
+            })
+        });
+        Self { running, thread }
+    }
+
+    pub fn stop(self) -> Result {
+        drop(self.running);
+        self.thread.join().map_err(|_| "the relay panicked")?
+    }
+}
+
+async fn relay(url: &Url, queue: &str, exchange: &str) -> Result {
+    let (mut source, mut sink) = (client::subscribe(url, queue).await?, client::connect(url).await?);
+    client::select_confirms(&mut sink);
+    let mut confirmed = Confirmed::default();
+    loop {
+        tokio::select! {
+            event = source.next() => {
+                let mut next = Some(event?);
+                while let Some(event) = next {
+                    client::check(&event)?;
+                    if let Event::Content(content) = event
+                        && let Method::Deliver(deliver) = content.method.method()?
+                    {
+                        let publish = Publish::to(exchange.as_bytes(), deliver.routing_key);
+                        sink.outbox().publish(CHANNEL, publish, content.properties(), content.body());
+                    }
+                    next = source.try_next()?;
+                }
+            }
+            event = sink.next() => {
+                let before = confirmed.through;
+                confirmed.handle_events(Some(event?), &mut sink)?;
+                // Deliveries and publishes are both numbered from 1, so a confirm's tag is its delivery's too.
+                if confirmed.through > before {
+                    client::acknowledge_through(&mut source, confirmed.through);
+                }
+            }
+        }
+    }
+}
