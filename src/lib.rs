@@ -10,6 +10,9 @@ pub mod text_file;
 pub mod message;
 
 pub mod amqp;
+pub mod status;
+
+pub mod store;
 
 /// Settings for a property test that runs the same cases every time.
 #[cfg(test)]

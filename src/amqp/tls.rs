@@ -38,6 +38,7 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, TlsError> {
         .map_err(|source| TlsError::Pem { what: "certificates", path: path.to_owned(), source })
 }
 
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds with only a C compiler")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -48,7 +48,7 @@ impl Position {
         Ok(Self { due: reader.u64()?, id: Id(reader.u128()?) })
     }
 
-    pub fn write(self, out: &mut Vec<u8>) {
+    pub fn write(self, out: &mut impl BufMut) {
         out.put_u64(self.due);
         out.put_u128(self.id.0);
     }

@@ -1,0 +1,199 @@
+//! Every Prometheus metric, defined in one place.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use prometheus::core::Collector;
+use prometheus::proto::MetricFamily;
+use prometheus::{GaugeVec, Histogram, HistogramOpts, IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+
+/// Temporary exchanges come and go, so the series of one that is unused for this long are dropped.
+const IDLE_SERIES: Duration = Duration::from_secs(15 * 60);
+const LATENESS_BUCKETS: [f64; 13] = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0, 3600.0];
+const COMMIT_BUCKETS: [f64; 9] = [0.0002, 0.0005, 0.001, 0.002, 0.005, 0.02, 0.1, 0.5, 2.0];
+const VALID: &str = "metric names are constants, and valid";
+
+/// What the store holds for one exchange.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Backlog {
+    pub vhost: String,
+    pub exchange: String,
+    pub pending: u64,
+    pub pending_bytes: u64,
+    pub parked: u64,
+}
+
+/// The counters of one exchange.
+///
+/// These are single metrics with constant labels, because a metric vector would take the labels
+/// `("ab", "c")` and `("a", "bc")` for one series.
+#[derive(Debug)]
+pub struct ExchangeSeries {
+    pub accepted: IntCounter,
+    pub released: IntCounter,
+    pub cancelled: IntCounter,
+    pub dropped: IntCounter,
+    pub retries: IntCounter,
+    pub lateness: Histogram,
+    pending: IntGauge,
+    pending_bytes: IntGauge,
+    parked: IntGauge,
+}
+
+impl ExchangeSeries {
+    fn new(vhost: &str, exchange: &str) -> Self {
+        let exchange = if exchange.is_empty() { "amq.default" } else { exchange };
+        let opts = |name, help| Opts::new(name, help).const_label("vhost", vhost).const_label("exchange", exchange);
+        let counter = |name, help| IntCounter::with_opts(opts(name, help)).expect(VALID);
+        let gauge = |name, help| IntGauge::with_opts(opts(name, help)).expect(VALID);
+        let lateness = opts("holdover_release_lateness_seconds", "Time from due to sent, of confirmed releases.");
+        Self {
+            accepted: counter("holdover_accepted_total", "Messages taken in."),
+            released: counter("holdover_released_total", "Messages whose release the broker confirmed."),
+            cancelled: counter("holdover_cancelled_total", "Messages cancelled, replaced or purged."),
+            dropped: counter("holdover_dropped_total", "Parked messages dropped, and messages that yielded to `keep`."),
+            retries: counter("holdover_release_retries_total", "Releases that failed and will be tried again."),
+            lateness: Histogram::with_opts(HistogramOpts::from(lateness).buckets(LATENESS_BUCKETS.into()))
+                .expect(VALID),
+            pending: gauge("holdover_pending_messages", "Messages waiting to be released."),
+            pending_bytes: gauge("holdover_pending_bytes", "Stored size of the messages waiting to be released."),
+            parked: gauge("holdover_parked_messages", "Messages set aside until someone replays or drops them."),
+        }
+    }
+
+    fn collect(&self, backlog: Option<&Backlog>) -> Vec<MetricFamily> {
+        let count = |field: fn(&Backlog) -> u64| backlog.map_or(0, field) as i64;
+        self.pending.set(count(|backlog| backlog.pending));
+        self.pending_bytes.set(count(|backlog| backlog.pending_bytes));
+        self.parked.set(count(|backlog| backlog.parked));
+        let all: [&dyn Collector; 9] = [
+            &self.accepted,
+            &self.released,
+            &self.cancelled,
+            &self.dropped,
+            &self.retries,
+            &self.lateness,
+            &self.pending,
+            &self.pending_bytes,
+            &self.parked,
+        ];
+        all.into_iter().flat_map(Collector::collect).collect()
+    }
+}
+
+#[derive(Debug, Default)]
+struct Exchanges {
+    series: BTreeMap<(String, String), (Arc<ExchangeSeries>, Instant)>,
+    pruned_at: Option<Instant>,
+}
+
+#[derive(Debug)]
+pub struct Metrics {
+    registry: Registry,
+    exchanges: Mutex<Exchanges>,
+    pub broker_connected: IntGaugeVec,
+    pub broker_blocked: IntGaugeVec,
+    pub oldest_overdue: GaugeVec,
+    pub store_blocked: IntGauge,
+    pub store_bytes: IntGauge,
+    pub free_disk_bytes: IntGauge,
+    pub commit_seconds: Histogram,
+}
+
+fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect(VALID);
+    registry.register(Box::new(metric.clone())).expect(VALID);
+    metric
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let registry = Registry::new();
+        let gauge = |name, help| register(&registry, IntGauge::new(name, help));
+        let by_vhost = |name, help| register(&registry, IntGaugeVec::new(Opts::new(name, help), &["vhost"]));
+        let build = Opts::new("holdover_build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION"));
+        register(&registry, IntGauge::with_opts(build)).set(1);
+        #[cfg(target_os = "linux")]
+        registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self())).expect(VALID);
+        let overdue = Opts::new("holdover_oldest_overdue_seconds", "How late the oldest unreleased message is.");
+        let commits = HistogramOpts::new("holdover_store_commit_seconds", "Time to make a group of changes durable.");
+        Self {
+            broker_connected: by_vhost("holdover_broker_connected", "1 while the release connection is up."),
+            broker_blocked: by_vhost("holdover_broker_blocked", "1 while a broker alarm blocks releases."),
+            oldest_overdue: register(&registry, GaugeVec::new(overdue, &["vhost"])),
+            store_blocked: gauge("holdover_store_blocked", "1 while the store takes no messages."),
+            store_bytes: gauge("holdover_store_bytes", "Disk space that the store occupies."),
+            free_disk_bytes: gauge("holdover_disk_free_bytes", "Free space on the data folder's disk."),
+            commit_seconds: register(&registry, Histogram::with_opts(commits.buckets(COMMIT_BUCKETS.into()))),
+            exchanges: Mutex::default(),
+            registry,
+        }
+    }
+}
+
+impl Metrics {
+    /// The series of an exchange. They are exported for as long as someone holds them, and a while longer.
+    pub fn exchange(&self, vhost: &str, exchange: &str) -> Arc<ExchangeSeries> {
+        let now = Instant::now();
+        let mut exchanges = self.exchanges.lock().expect("no holder panics");
+        if exchanges.pruned_at.is_none_or(|at| now - at > IDLE_SERIES / 10) {
+            exchanges.pruned_at = Some(now);
+            exchanges.series.retain(|_, (series, used)| {
+                if Arc::strong_count(series) > 1 {
+                    *used = now;
+                }
+                now - *used < IDLE_SERIES
+            });
+        }
+        let entry = exchanges.series.entry((vhost.into(), exchange.into()));
+        let (series, used) = entry.or_insert_with(|| (Arc::new(ExchangeSeries::new(vhost, exchange)), now));
+        *used = now;
+        series.clone()
+    }
+
+    /// Drops the series of a vhost that is no longer served.
+    pub fn forget_vhost(&self, vhost: &str) {
+        let _ = self.broker_connected.remove_label_values(&[vhost]);
+        let _ = self.broker_blocked.remove_label_values(&[vhost]);
+        let _ = self.oldest_overdue.remove_label_values(&[vhost]);
+    }
+
+    /// Everything, in the text format.
+    pub fn render(&self, backlogs: &[Backlog]) -> prometheus::Result<String> {
+        let backlogs: HashMap<_, _> =
+            backlogs.iter().map(|backlog| ((&backlog.vhost, &backlog.exchange), backlog)).collect();
+        let _held: Vec<_> = backlogs.keys().map(|(vhost, exchange)| self.exchange(vhost, exchange)).collect();
+        let exchanges = self.exchanges.lock().expect("no holder panics").series.clone();
+
+        let mut families = BTreeMap::<String, MetricFamily>::new();
+        for ((vhost, exchange), (series, _)) in &exchanges {
+            for mut family in series.collect(backlogs.get(&(vhost, exchange)).copied()) {
+                match families.get_mut(family.name()) {
+                    Some(known) => known.mut_metric().append(family.mut_metric()),
+                    None => drop(families.insert(family.name().to_owned(), family)),
+                }
+            }
+        }
+        let families: Vec<_> = families.into_values().chain(self.registry.gather()).collect();
+        TextEncoder::new().encode_to_string(&families)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_stay_apart_and_stay_text() {
+        let metrics = Metrics::default();
+        metrics.exchange("ab", "c").accepted.inc_by(1);
+        metrics.exchange("a", "bc").accepted.inc_by(2);
+        metrics.exchange("/", "\"}\n").accepted.inc_by(3);
+        let text = metrics.render(&[]).unwrap();
+        assert!(text.contains("holdover_accepted_total{exchange=\"c\",vhost=\"ab\"} 1\n"), "{text}");
+        assert!(text.contains("holdover_accepted_total{exchange=\"bc\",vhost=\"a\"} 2\n"));
+        assert!(text.contains("holdover_accepted_total{exchange=\"\\\"}\\n\",vhost=\"/\"} 3\n"));
+        assert_eq!(text.matches("# TYPE holdover_accepted_total").count(), 1);
+    }
+}

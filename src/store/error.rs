@@ -1,0 +1,34 @@
+use std::io;
+use std::path::PathBuf;
+
+use crate::codec::Malformed;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("{0} is in use by another Holdover process; stop that one, or give this one its own --data-dir")]
+    InUse(PathBuf),
+    #[error("{place} has store format {found}, newer than this Holdover's {known}; upgrade Holdover")]
+    NewerFormat { place: String, found: u64, known: u64 },
+    #[error("{0} is missing, and may hold confirmed messages; restore the whole data folder, not single files")]
+    MissingFile(PathBuf),
+    #[error("cannot use {path}: {source}; check --data-dir, its owner and its free space")]
+    File { path: PathBuf, source: io::Error },
+    #[error("the store file failed: {0}")]
+    Redb(#[source] Box<redb::Error>),
+    #[error("the store is damaged: {0}")]
+    Damaged(#[from] Malformed),
+    #[error("the store has been closed")]
+    Closed,
+}
+
+macro_rules! from_redb {
+    ($($error:ident),*) => {$(
+        impl From<redb::$error> for StoreError {
+            fn from(error: redb::$error) -> Self {
+                Self::Redb(Box::new(error.into()))
+            }
+        }
+    )*};
+}
+
+from_redb!(DatabaseError, TransactionError, TableError, StorageError, CommitError);
