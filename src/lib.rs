@@ -14,6 +14,22 @@ pub mod status;
 
 pub mod store;
 
+pub mod context;
+
+pub mod topology;
+
+pub mod intake;
+
+pub mod release;
+
+pub mod admin;
+
+pub mod config;
+
+pub mod sidecar;
+
+pub mod cli;
+
 /// Settings for a property test that runs the same cases every time.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

@@ -16,6 +16,7 @@ pub const CHANNEL_OPEN: MethodId = (20, 10);
 pub const CHANNEL_OPEN_OK: MethodId = (20, 11);
 pub const CHANNEL_CLOSE: MethodId = (20, 40);
 pub const CHANNEL_CLOSE_OK: MethodId = (20, 41);
+pub const QOS_OK: MethodId = (BASIC, 11);
 pub const CANCEL: MethodId = (BASIC, 30);
 pub const PUBLISH: MethodId = (BASIC, 40);
 pub const RETURN: MethodId = (BASIC, 50);
@@ -62,6 +63,12 @@ pub struct Confirm {
     pub tag: u64,
     pub multiple: bool,
     pub ack: bool,
+}
+
+impl Confirm {
+    pub fn covers(self, tag: u64) -> bool {
+        tag == self.tag || self.multiple && (tag < self.tag || self.tag == 0)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -27,9 +27,10 @@ const MIN_LOOKAHEAD: usize = 64 << 10;
 
 /// Answers a job once it is durable.
 type Answer = Box<dyn FnOnce() + Send>;
+type Job = Box<dyn FnOnce(&mut Ledger) -> Option<Answer> + Send>;
 
 enum Command {
-    Run(Box<dyn FnOnce(&mut Ledger) -> Option<Answer> + Send>),
+    Run(Job),
     Settle(Settlement),
     Wake,
     Close(oneshot::Sender<Result<()>>),

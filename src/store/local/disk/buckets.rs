@@ -170,7 +170,8 @@ impl Writer<'_> {
         let limit = self.bucket_size + self.bucket_size * (bucket.id * 157 % 256) as usize / 128;
         if size > limit || 2 * dead > size {
             contents.load(&self.chunks, bucket)?;
-            let records = patched(contents.records_from(Position::FIRST), patches.map(|(at, patch): (_, &Patch)| (at, patch)));
+            let records =
+                patched(contents.records_from(Position::FIRST), patches.map(|(at, patch): (_, &Patch)| (at, patch)));
             return self.rewrite(bucket, records, size.saturating_sub(dead));
         }
         let mut log = Log::reopen(&self.chunks, Bucket { dead, ..bucket })?;

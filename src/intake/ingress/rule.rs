@@ -1,0 +1,105 @@
+//! What a delivery from the ingress queue means. Its destination comes from the broker, never from a header.
+
+use std::collections::HashSet;
+use std::time::Instant;
+
+use super::Ingress;
+use super::parcel::Parcel;
+use crate::amqp::content::Content;
+use crate::amqp::method::Deliver;
+use crate::codec::Malformed;
+use crate::context::Context;
+use crate::intake::consumer::{Batch, Rule};
+use crate::message::admit::Arrival;
+use crate::message::delay::{Refusal, Request};
+use crate::message::properties::Properties;
+use crate::message::{Fields, Message, Operation, death};
+use crate::topology::{Topology, names};
+
+/// Why a delivery is parked.
+#[derive(Debug, thiserror::Error)]
+enum Unfit {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    Malformed(#[from] Malformed),
+    #[error("it did not come through a front that --delayed-exchange has opened")]
+    NoOpenFront,
+    #[error("it has a key, and lost its place among that key's operations when it expired in the ingress queue")]
+    KeyedAndExpired,
+}
+
+pub struct IngressRule<'a> {
+    context: &'a Context,
+    topology: &'a Topology,
+    ingress: &'a Ingress,
+    open_fronts: HashSet<&'a str>,
+}
+
+impl Rule for IngressRule<'_> {
+    fn take(&mut self, deliver: Deliver<'_>, content: &Content, batch: &mut Batch) {
+        let revived = Some(content.properties())
+            .filter(|_| deliver.exchange == names::EXPIRED.as_bytes())
+            .and_then(|properties| death::revive(Properties::parse(properties).ok()?, names::INGRESS));
+        let (source, properties) = match &revived {
+            Some(revived) => (revived.exchange, &revived.properties[..]),
+            None => (deliver.exchange, content.properties()),
+        };
+        let source = String::from_utf8_lossy(source);
+        let arrival = Arrival {
+            vhost: &self.topology.vhost,
+            exchange: names::behind(&source).unwrap_or(&source),
+            routing_key: deliver.routing_key,
+            adopted_queue: None,
+            via_queue: true,
+            body: content.body(),
+            now: self.context.clock.now(),
+        };
+        let taken = if source == names::RELAY && revived.is_none() {
+            self.unpack(&arrival, properties, batch)
+        } else if self.open_fronts.contains(&*source) {
+            self.hold(&arrival, properties, revived.is_some()).map(|operation| batch.operations.push(operation))
+        } else {
+            Err(Unfit::NoOpenFront)
+        };
+        if let Err(unfit) = taken {
+            batch.operations.push(arrival.park(properties, &unfit.to_string(), &self.context.ids));
+        }
+    }
+}
+
+impl<'a> IngressRule<'a> {
+    pub fn new(context: &'a Context, topology: &'a Topology, ingress: &'a Ingress) -> Self {
+        let open_fronts = topology.plan.delayed_exchange.iter().map(|exchange| exchange.front.as_str()).collect();
+        Self { context, topology, ingress, open_fronts }
+    }
+
+    fn hold(&self, arrival: &Arrival<'_>, properties: &[u8], has_expired: bool) -> Result<Operation, Unfit> {
+        let properties = Properties::parse(properties)?;
+        let request = Request::read(&properties, self.topology.plan.key_from(arrival.exchange), arrival.now.floor())?;
+        if has_expired && request.key.is_some() {
+            return Err(Unfit::KeyedAndExpired);
+        }
+        let age = match *self.ingress.broker_clock.borrow() {
+            Some(clock) => clock.age(properties.headers()?, Instant::now()),
+            None => 0,
+        };
+        let due = request.due(arrival.now.ceil().saturating_sub(age));
+        Ok(arrival.hold(properties, &request, due, &self.context.ids)?)
+    }
+
+    fn unpack(&self, arrival: &Arrival<'_>, properties: &[u8], batch: &mut Batch) -> Result<(), Unfit> {
+        match Parcel::decode(&Properties::parse(properties)?, arrival.body, self.context.broker.user())? {
+            Parcel::Marker { token, .. } => {
+                batch.watchers.extend(self.ingress.watchers.lock().expect("no holder panics").remove(&token));
+            }
+            Parcel::Operations(operations) => batch.operations.extend(operations.into_iter().map(|operation| {
+                // A parcel can be delivered twice, and an id must not be.
+                let id = self.context.ids.next(operation.message.due(), arrival.now);
+                let message = Message::new(Fields { id, vhost: arrival.vhost, ..operation.message.fields() });
+                Operation { message, ..operation }
+            })),
+        }
+        Ok(())
+    }
+}

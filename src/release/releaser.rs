@@ -1,0 +1,229 @@
+//! One vhost's release loop: the timer, the store and the connection around the dispatcher.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
+
+use super::dispatcher::Dispatcher;
+use super::{Item, Settings};
+use crate::amqp::{BrokerError, Closed, Event, Link};
+use crate::clock::Now;
+use crate::context::{Context, Retry, TaskError};
+use crate::intake::Entrance;
+use crate::message::{Message, delay};
+use crate::status::Check;
+use crate::store::{Budget, Schedule};
+
+/// Timers run on the monotonic clock, so a step of the wall clock is noticed only on waking.
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
+/// How long keyed messages may wait for the ingress queue before they make room for others.
+const BARRIER_TIMEOUT: Duration = Duration::from_secs(2);
+/// Retries that hang must leave channels for the rest.
+const MAX_RETRY_LINES: usize = 64;
+
+/// Releases a vhost's messages until its entrance is stopped.
+pub async fn run(
+    context: &Context,
+    entrance: &Entrance,
+    schedule: Arc<dyn Schedule>,
+    settings: &Settings,
+    mut check: Check,
+) {
+    let (vhost, stop) = (&entrance.topology.vhost, &entrance.stop);
+    let dispatcher = Dispatcher::new(vhost, context.metrics.clone());
+    let mut releaser = Releaser { context, entrance, schedule, settings, dispatcher };
+    let (mut retry, connected) = (Retry::default(), context.metrics.broker_connected.with_label_values(&[vhost]));
+    while !stop.is_cancelled() {
+        releaser.report();
+        let ended = releaser.attempt(|| {
+            connected.set(1);
+            check.pass();
+        });
+        let ended = ended.await;
+        connected.set(0);
+        releaser.dispatcher.handle_disconnect(releaser.now());
+        releaser.settle();
+        if let Err(error) = ended {
+            retry.after(error, &mut check, stop).await;
+        }
+    }
+    releaser.dispatcher.handle_stop();
+    releaser.settle();
+}
+
+struct Releaser<'a> {
+    context: &'a Context,
+    entrance: &'a Entrance,
+    schedule: Arc<dyn Schedule>,
+    settings: &'a Settings,
+    dispatcher: Dispatcher,
+}
+
+impl<'a> Releaser<'a> {
+    fn now(&self) -> (Now, Instant) {
+        (self.context.clock.now(), Instant::now())
+    }
+
+    async fn attempt(&mut self, on_connect: impl FnOnce()) -> Result<(), TaskError> {
+        let connecting = Link::connect(&self.context.broker, &self.entrance.topology.vhost, "release");
+        let Some(mut link) = self.entrance.stop.run_until_cancelled(connecting).await.transpose()? else {
+            return Ok(());
+        };
+        for (siding, oldest_due) in self.schedule.sidings().await? {
+            self.dispatcher.stalls.add(&siding, oldest_due, Instant::now());
+        }
+        self.dispatcher.handle_connect(link.channel_max(), self.settings.redeclare_grace, Instant::now());
+        on_connect();
+        let ended = self.serve(&mut link).await;
+        match &ended {
+            Ok(()) => link.close().await,
+            Err(TaskError::Broker(BrokerError::Disconnected(closed))) if closed.code != Closed::CONNECTION_FORCED => {
+                self.dispatcher.publisher.blame(closed);
+            }
+            Err(_) => {}
+        }
+        ended
+    }
+
+    /// Ends without an error when it is time to stop, or to try a fresh connection.
+    async fn serve(&mut self, link: &mut Link) -> Result<(), TaskError> {
+        let (stop, mut check) = (&self.entrance.stop, None);
+        let blocked = self.context.metrics.broker_blocked.with_label_values(&[&self.entrance.topology.vhost]);
+        let (mut unblocked_at, mut tended_at) = (Instant::now(), Instant::now());
+        loop {
+            while let Some(event) = link.try_next()? {
+                self.handle(event);
+            }
+            self.dispatcher.resolve(self.now());
+            if link.alarm().is_some() {
+                unblocked_at = Instant::now();
+            }
+            if tended_at.elapsed() >= LONGEST_SLEEP {
+                tended_at = Instant::now();
+                blocked.set(link.alarm().is_some().into());
+                self.report();
+                if self.dispatcher.publisher.time_out(unblocked_at, tended_at) {
+                    return Ok(());
+                }
+            }
+            let is_stopping = stop.is_cancelled();
+            let pause = if is_stopping || link.alarm().is_some() { LONGEST_SLEEP } else { self.claim().await? };
+            if let Some(keyed) = self.dispatcher.gate.begin_check() {
+                check = Some(self.check(keyed));
+            }
+            let now = self.now();
+            self.dispatcher.publisher.send(link.outbox(), now);
+            self.dispatcher.resolve(now);
+            self.settle();
+            if is_stopping && self.dispatcher.publisher.load.messages == 0 {
+                return Ok(());
+            }
+            tokio::select! {
+                biased;
+                Some(sealed) = OptionFuture::from(check.as_mut()) => {
+                    check = None;
+                    self.dispatcher.handle_check(sealed, Instant::now());
+                }
+                event = link.next() => self.handle(event?),
+                () = self.schedule.changed() => {}
+                () = stop.cancelled(), if !is_stopping => {}
+                () = sleep(pause) => {}
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        let publisher = &mut self.dispatcher.publisher;
+        match event {
+            Event::Confirm(channel, confirm) => publisher.handle_confirm(channel, confirm),
+            Event::Content(returned) => {
+                delay::id_of(returned.properties()).inspect(|id| publisher.handle_return(returned.method.channel, *id));
+            }
+            Event::ChannelClosed(channel, closed) => publisher.handle_channel_close(channel, &closed),
+            Event::Method(_) => {}
+        }
+    }
+
+    /// Claims what is due, and says how long it is until more will be.
+    async fn claim(&mut self) -> Result<Duration, TaskError> {
+        self.dispatcher.stalls.paused = self.schedule.paused();
+        for (round, size) in self.dispatcher.stalls.due_rounds(Instant::now(), self.free_retry_lines()) {
+            // Retries leave half of the room to messages that are on time.
+            let room = self.room();
+            let budget = Budget { messages: size.min(room.messages.div_ceil(2)), bytes: room.bytes.div_ceil(2) };
+            if budget.is_spent() {
+                break;
+            }
+            // The siding must have all that was sent to it before it is found empty.
+            self.settle();
+            let (messages, emptied) = self.schedule.claim_waiting(&round, budget).await?;
+            self.dispatcher.stalls.begin_round(&round, messages.first().map(Message::due), emptied, Instant::now());
+            self.dispatch(messages.into_iter().map(|message| Item::new(message, Some(round.clone()))));
+        }
+        let (now, room) = (self.context.clock.now().floor(), self.room());
+        if !room.is_spent() && self.schedule.next_due().is_some_and(|due| due <= now) {
+            let messages = self.schedule.claim_due(now, room).await?;
+            self.dispatch(messages.into_iter().map(|message| Item::new(message, None)));
+        }
+        Ok(self.pause())
+    }
+
+    fn free_retry_lines(&self) -> usize {
+        MAX_RETRY_LINES.saturating_sub(self.dispatcher.publisher.retry_lines)
+    }
+
+    fn room(&self) -> Budget {
+        let room = self.dispatcher.room();
+        Budget { messages: room.messages.min(self.settings.pace.allowance(Instant::now()).unwrap_or(0)), ..room }
+    }
+
+    fn dispatch(&mut self, items: impl Iterator<Item = Item>) {
+        let now = Instant::now();
+        let leaving = items.map(|item| usize::from(self.dispatcher.dispatch(item, now))).sum();
+        self.settings.pace.spend(leaving, now);
+    }
+
+    fn pause(&self) -> Duration {
+        if self.dispatcher.room().is_spent() {
+            return LONGEST_SLEEP;
+        }
+        let (now, instant) = self.now();
+        let next_due = self.schedule.next_due().map(|due| now.until(due));
+        let next_retry =
+            self.dispatcher.stalls.next_retry().filter(|_| self.free_retry_lines() > 0).map(|at| at - instant);
+        let next_turn = self.settings.pace.allowance(instant).err().map_or(Duration::ZERO, |at| at - instant);
+        next_due.into_iter().chain(next_retry).min().unwrap_or(LONGEST_SLEEP).max(next_turn).min(LONGEST_SLEEP)
+    }
+
+    /// Lets earlier cancels through the ingress queue, then seals the messages that are left.
+    fn check(&self, keyed: Vec<Message>) -> BoxFuture<'a, Option<Vec<bool>>> {
+        let (ingress, schedule) = (&self.entrance.ingress, self.schedule.clone());
+        let check = async move {
+            if keyed.is_empty() {
+                return Some(Vec::new());
+            }
+            ingress.barrier().await.ok()?;
+            schedule.seal(&keyed).await.ok()
+        };
+        tokio::time::timeout(BARRIER_TIMEOUT, check).map(|checked| checked.ok().flatten()).boxed()
+    }
+
+    fn settle(&mut self) {
+        if !self.dispatcher.fates.is_empty() {
+            self.schedule.settle(std::mem::take(&mut self.dispatcher.fates));
+        }
+    }
+
+    fn report(&self) {
+        let oldest = self.dispatcher.oldest_due().into_iter().chain(self.schedule.next_due()).min();
+        let overdue = oldest.map_or(0.0, |due| self.context.clock.now().since(due).as_secs_f64());
+        self.context.metrics.oldest_overdue.with_label_values(&[&self.entrance.topology.vhost]).set(overdue);
+    }
+}
+
+/// tokio's timer rounds up to its next millisecond, even from zero.
+async fn sleep(pause: Duration) {
+    if pause.is_zero() { tokio::task::yield_now().await } else { tokio::time::sleep(pause).await }
+}

@@ -1,0 +1,157 @@
+//! Keeps one vhost's ingress and configured fronts in place. The broker announces no deletions, so this polls.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::declare::{self, Front};
+use super::{DelayedExchange, Plan, names};
+use crate::amqp::{BrokerError, Closed, Control};
+use crate::context::{Context, Retry};
+use crate::status::Check;
+
+const POLL: Duration = Duration::from_millis(250);
+/// Limits the load on the broker when there are thousands.
+const FRONTS_PER_POLL: usize = 25;
+/// A removed binding shows in no poll, so the ingress is also declared again this often.
+const REDECLARE: Duration = Duration::from_secs(10);
+/// How often a missing exchange is looked for. Each look is an error in the broker's log.
+const TIE_RETRY: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Default)]
+enum State {
+    #[default]
+    Starting,
+    InPlace(Arc<Control>),
+    Failed(Arc<BrokerError>),
+}
+
+pub struct Topology {
+    pub vhost: String,
+    pub plan: Plan,
+    state: watch::Sender<State>,
+    damage: Notify,
+}
+
+impl Topology {
+    pub fn new(vhost: &str, plan: Plan) -> Self {
+        Self { vhost: vhost.into(), plan, state: watch::Sender::default(), damage: Notify::new() }
+    }
+
+    /// Holdover's connection for declaring, once everything is in place.
+    pub async fn in_place(&self) -> Arc<Control> {
+        let mut state = self.state.subscribe();
+        loop {
+            if let State::InPlace(control) = &*state.borrow_and_update() {
+                return control.clone();
+            }
+            let _ = state.changed().await;
+        }
+    }
+
+    /// Like [`Topology::in_place`], but gives the latest error instead of waiting for it to pass.
+    pub async fn control(&self) -> Result<Arc<Control>, Arc<BrokerError>> {
+        let mut state = self.state.subscribe();
+        loop {
+            match &*state.borrow_and_update() {
+                State::InPlace(control) => return Ok(control.clone()),
+                State::Failed(error) => return Err(error.clone()),
+                State::Starting => {}
+            }
+            let _ = state.changed().await;
+        }
+    }
+
+    /// Whether the broker last said that the vhost does not exist.
+    pub fn is_vhost_gone(&self) -> bool {
+        let is_gone = |closed: &Closed| closed.code == Closed::NOT_ALLOWED && closed.text.ends_with("not found");
+        matches!(&*self.state.borrow(), State::Failed(error) if error.closed().is_some_and(is_gone))
+    }
+
+    /// Has the ingress declared again now.
+    pub fn repair(&self) {
+        self.damage.notify_one();
+    }
+
+    pub async fn keep(&self, context: &Context, mut check: Check, stop: &CancellationToken) {
+        let mut retry = Retry::default();
+        while let Some(connected) =
+            stop.run_until_cancelled(Control::connect(&context.broker, &self.vhost, "topology")).await
+        {
+            let error = match connected.map(Arc::new) {
+                Ok(control) => {
+                    let ended = stop.run_until_cancelled(self.watch(&control, &mut check)).await;
+                    self.state.send_replace(State::Starting);
+                    control.close().await;
+                    let Some(Err(error)) = ended else { return };
+                    error
+                }
+                Err(error) => error,
+            };
+            let error = Arc::new(error);
+            self.state.send_replace(State::Failed(error.clone()));
+            retry.after(&*error, &mut check, stop).await;
+        }
+    }
+
+    async fn watch(&self, control: &Arc<Control>, check: &mut Check) -> Result<Infallible, BrokerError> {
+        declare::ingress(control).await?;
+        let mut fronts = Vec::new();
+        for exchange in &self.plan.delayed_exchange {
+            fronts.push((exchange, self.open(control, exchange, true).await?));
+        }
+        self.state.send_replace(State::InPlace(control.clone()));
+        check.pass();
+
+        let (mut declared_at, mut turn) = (Instant::now(), 0);
+        loop {
+            let is_damaged = tokio::time::timeout(POLL, self.damage.notified()).await.is_ok();
+            if is_damaged || declared_at.elapsed() > REDECLARE || !ingress_exists(control).await? {
+                declare::ingress(control).await?;
+                declared_at = Instant::now();
+            }
+            for _ in 0..fronts.len().min(FRONTS_PER_POLL) {
+                turn = (turn + 1) % fronts.len();
+                let (exchange, untied_at) = &mut fronts[turn];
+                let is_missing = !control.exchange_exists(&exchange.front).await?;
+                if is_missing || untied_at.is_some_and(|at: Instant| at.elapsed() > TIE_RETRY) {
+                    *untied_at = self.open(control, exchange, is_missing).await?;
+                }
+            }
+        }
+    }
+
+    /// Opens a front. Returns the time if its exchange is missing, so that the two could not be tied.
+    async fn open(
+        &self,
+        control: &Control,
+        delayed: &DelayedExchange,
+        is_news: bool,
+    ) -> Result<Option<Instant>, BrokerError> {
+        let DelayedExchange { name: exchange, front, kind } = delayed;
+        if let Some(kind) = kind {
+            declare::exchange(control, exchange, kind).await?;
+        }
+        declare::front(control, front, Front::Open).await?;
+        if exchange.is_empty() {
+            return Ok(None);
+        }
+        match declare::tie(control, front, exchange).await {
+            Err(error) if error.has_code(Closed::NOT_FOUND) => {
+                if is_news {
+                    let advice = "declare it, or give its type as in --delayed-exchange NAME:topic";
+                    tracing::warn!(vhost = self.vhost, exchange, advice, "a delayed exchange does not exist");
+                }
+                Ok(Some(Instant::now()))
+            }
+            tied => tied.map(|()| None),
+        }
+    }
+}
+
+async fn ingress_exists(control: &Control) -> Result<bool, BrokerError> {
+    Ok(control.exchange_exists(names::INGRESS).await? && control.queue(names::INGRESS).await?.is_some())
+}

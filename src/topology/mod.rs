@@ -1,0 +1,15 @@
+//! What Holdover declares on the broker, and keeping it there.
+//!
+//! ```text
+//! holdover.to.X ─(alternate)─► holdover.ingress ─┐
+//!                                holdover.relay ─┴─► queue holdover.ingress
+//!                              holdover.expired ───► queue holdover.expired
+//! ```
+
+pub mod declare;
+mod keeper;
+pub mod names;
+mod plan;
+
+pub use keeper::Topology;
+pub use plan::{DelayedExchange, ExchangeSettings, Plan};
