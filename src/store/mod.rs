@@ -27,6 +27,11 @@ pub trait Store: Send + Sync {
     /// Carries out operations in order, and returns once they are durable. Waits while the store is blocked.
     async fn write(&self, operations: Vec<Operation>) -> Result<()>;
 
+    /// Whether every sidecar sees these same messages and notes, so that keys need no owner.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     /// Why the store takes no messages, while it takes none.
     fn blocked(&self) -> watch::Receiver<Option<String>>;
 
