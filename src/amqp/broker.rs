@@ -154,6 +154,12 @@ impl Broker {
         Err(failure)
     }
 
+    /// Holdover's user name and password.
+    pub(super) fn credentials(&self) -> Result<(String, String), BrokerError> {
+        let login = self.login(&self.nodes[0], self.default_vhost())?.0.authority.userinfo;
+        Ok((login.username, login.password))
+    }
+
     /// Holdover's login and TLS settings. Files are read each time, so that rotated secrets are picked up.
     pub(super) fn login(&self, node: &Node, vhost: &str) -> Result<(AMQPUri, Option<Arc<ClientConfig>>), BrokerError> {
         let mut uri = AMQPUri { vhost: vhost.to_owned(), ..node.0.clone() };

@@ -9,6 +9,7 @@ mod control;
 mod error;
 pub mod frame;
 mod link;
+pub mod management;
 pub mod method;
 pub mod tls;
 pub mod wire;

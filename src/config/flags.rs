@@ -11,6 +11,7 @@ use clap::{Args, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
 use super::ConfigError;
+use crate::amqp::management::Management;
 use crate::amqp::tls::Identity;
 use crate::amqp::{Broker, BrokerSettings, Node};
 use crate::topology::DelayedExchange;
@@ -61,6 +62,22 @@ impl BrokerFlags {
             ca_file: self.amqp_ca_file.clone(),
             identity: identity.map(|(cert_file, key_file)| Identity { cert_file, key_file }),
         })?)
+    }
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Broker")]
+pub struct ManagementFlags {
+    /// RabbitMQ's management API, such as http://localhost:15672. Without a login, that of --amqp-url is used
+    // Parsed later, like --amqp-url.
+    #[arg(long, value_name = "URL")]
+    pub management_url: Option<String>,
+}
+
+impl ManagementFlags {
+    pub fn management(&self, flags: &BrokerFlags) -> Result<Option<Management>, ConfigError> {
+        let Some(url) = &self.management_url else { return Ok(None) };
+        Ok(Some(Management::new(url, flags.broker()?.into(), flags.amqp_ca_file.as_deref())?))
     }
 }
 
@@ -116,6 +133,9 @@ pub struct RunFlags {
 
     #[command(flatten)]
     pub broker: BrokerFlags,
+
+    #[command(flatten)]
+    pub management: ManagementFlags,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

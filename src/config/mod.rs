@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
-pub use flags::{BrokerFlags, Listen, LogFormat, RunFlags};
+pub use flags::{BrokerFlags, Listen, LogFormat, ManagementFlags, RunFlags};
 pub use layers::{Tables, layer};
 
 use crate::amqp::Broker;
+use crate::amqp::management::ManagementError;
 use crate::amqp::tls::TlsError;
 use crate::topology::Plan;
 
@@ -24,6 +25,8 @@ pub enum ConfigError {
     Invalid { setting: String, problem: String },
     #[error(transparent)]
     Tls(#[from] TlsError),
+    #[error(transparent)]
+    Management(#[from] ManagementError),
 }
 
 /// All that `holdover run` is told.
