@@ -1,0 +1,16 @@
+//! Tests of the real `holdover` binary against a real RabbitMQ. `docs/development.md` shows how to add one.
+
+mod harness;
+
+mod access;
+mod crashes;
+mod delays;
+mod disk;
+mod fidelity;
+mod health;
+mod ingress;
+mod outages;
+mod publish;
+mod release;
+mod settings;
+mod shutdown;
