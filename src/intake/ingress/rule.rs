@@ -1,7 +1,7 @@
 //! What a delivery from the ingress queue means. Its destination comes from the broker, never from a header.
 
 use std::collections::HashSet;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Ingress;
 use super::parcel::Parcel;
@@ -15,6 +15,9 @@ use crate::message::delay::{Refusal, Request};
 use crate::message::properties::Properties;
 use crate::message::{Fields, Message, Operation, death};
 use crate::topology::{Topology, names};
+
+/// A flood of bad messages must not become a flood of log lines; the metrics have the numbers.
+const LOG_LINES_PER_SECOND: u32 = 20;
 
 /// Why a delivery is parked.
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +37,8 @@ pub struct IngressRule<'a> {
     topology: &'a Topology,
     ingress: &'a Ingress,
     open_fronts: HashSet<&'a str>,
+    /// When the current second began, and how many messages were parked in it.
+    parked: (Instant, u32),
 }
 
 impl Rule for IngressRule<'_> {
@@ -63,6 +68,7 @@ impl Rule for IngressRule<'_> {
             Err(Unfit::NoOpenFront)
         };
         if let Err(unfit) = taken {
+            self.log(&arrival, &unfit);
             batch.operations.push(arrival.park(properties, &unfit.to_string(), &self.context.ids));
         }
     }
@@ -71,7 +77,19 @@ impl Rule for IngressRule<'_> {
 impl<'a> IngressRule<'a> {
     pub fn new(context: &'a Context, topology: &'a Topology, ingress: &'a Ingress) -> Self {
         let open_fronts = topology.plan.delayed_exchange.iter().map(|exchange| exchange.front.as_str()).collect();
-        Self { context, topology, ingress, open_fronts }
+        Self { context, topology, ingress, open_fronts, parked: (Instant::now(), 0) }
+    }
+
+    fn log(&mut self, arrival: &Arrival<'_>, why: &Unfit) {
+        if self.parked.0.elapsed() >= Duration::from_secs(1) {
+            self.parked = (Instant::now(), 0);
+        }
+        self.parked.1 += 1;
+        if self.parked.1 <= LOG_LINES_PER_SECOND {
+            let Arrival { vhost, exchange, .. } = arrival;
+            let routing_key = &*String::from_utf8_lossy(arrival.routing_key);
+            tracing::warn!(vhost, exchange, routing_key, %why, "a message cannot be held, and is parked");
+        }
     }
 
     fn hold(&self, arrival: &Arrival<'_>, properties: &[u8], has_expired: bool) -> Result<Operation, Unfit> {
