@@ -59,7 +59,11 @@ impl Entrances {
         let entrance = Arc::new(Entrance { topology, ingress, stop: self.stop.child_token() });
         let (context, served) = (self.context.clone(), entrance.clone());
         let [topology_check, ingress_check] = ["topology", "ingress"].map(|task| context.health.check(vhost, task));
+        let delayed = entrance.topology.plan.delayed_exchange.iter();
+        let series: Vec<_> = delayed.map(|exchange| context.metrics.exchange(vhost, &exchange.name)).collect();
         self.tasks.spawn(async move {
+            // Exported from zero, or Prometheus would miss the increase that the first messages make.
+            let _series = series;
             let Entrance { topology, ingress, stop } = &*served;
             tokio::join!(
                 topology.keep(&context, topology_check, stop),
