@@ -13,6 +13,8 @@ pub enum StoreError {
     MissingFile(PathBuf),
     #[error("cannot use {path}: {source}; check --data-dir, its owner and its free space")]
     File { path: PathBuf, source: io::Error },
+    #[error("cannot open {path} as a store: {source}")]
+    Open { path: PathBuf, source: Box<redb::DatabaseError> },
     #[error("the store file failed: {0}")]
     Redb(#[source] Box<redb::Error>),
     #[error("the store is damaged: {0}")]

@@ -106,7 +106,9 @@ impl RedbFile {
     pub fn reopen(&mut self) -> Result<()> {
         self.database = None;
         let backend = FileBackend::new(open_private(&self.path)?);
-        self.database = Some(Database::builder().set_cache_size(CACHE_SIZE).create_with_backend(backend)?);
+        let opened = Database::builder().set_cache_size(CACHE_SIZE).create_with_backend(backend);
+        let failed = |error| StoreError::Open { path: self.path.clone(), source: Box::new(error) };
+        self.database = Some(opened.map_err(failed)?);
         Ok(())
     }
 
