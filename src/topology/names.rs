@@ -24,6 +24,8 @@ pub fn spelling(exchange: &str) -> &str {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Undelayable {
+    #[error("the name is empty; the default exchange is spelled amq.default")]
+    Unnamed,
     #[error("the name of a delayed exchange can have at most 243 bytes")]
     TooLong,
     #[error("names that start with 'holdover.' are Holdover's own")]

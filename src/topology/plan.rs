@@ -48,6 +48,10 @@ impl FromStr for DelayedExchange {
             Some((name, kind)) if is_type(kind) => (name, Some(kind)),
             _ => (text, None),
         };
+        // Most likely an unset variable, and it would let publishers reach every queue.
+        if name.is_empty() {
+            return Err(Undelayable::Unnamed);
+        }
         let name = names::from_spelling(name);
         // The broker has its own exchanges already, and refuses to declare them.
         let kind = kind.filter(|_| !name.is_empty() && !name.starts_with("amq.")).map(Into::into);
