@@ -35,6 +35,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
     let Config { flags, broker, plans } = config;
     let metrics = Arc::new(Metrics::default());
     let store = open_store(&flags, metrics.clone())?;
+    metrics.store_shared.set(store.is_shared().into());
     let instance = instance_name(&flags, &*store).await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), instance, "starting");
     let context = Arc::new(Context {
