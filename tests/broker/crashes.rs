@@ -24,6 +24,8 @@ async fn killing_the_broker_under_load_loses_nothing() {
     scene.client.delete_queue(QUEUE).await;
     scene.client.declare_quorum_queue(QUEUE).await;
     scene.client.bind(QUEUE, EXCHANGE, "#").await;
+    // The broker saves its directory of quorum queues lazily, and a kill would make it forget the newest.
+    broker.ctl(&["eval", "[dets:sync(Table) || Table <- dets:all()]."]).await;
 
     let mut load = Load::start(scene.vhost.client().await);
     scene.holdover.wait_for_at_least(RELEASED, 1).await;
