@@ -28,6 +28,9 @@ pub struct Context {
 pub enum TaskError {
     #[error(transparent)]
     Broker(#[from] BrokerError),
+    /// What keeps the topology from being in place.
+    #[error(transparent)]
+    Topology(#[from] Arc<BrokerError>),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error("the broker cancelled the consumer; its queue may have been deleted")]

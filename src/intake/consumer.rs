@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::amqp::content::Content;
@@ -13,7 +13,9 @@ use crate::amqp::protocol::{AMQPClass, basic, queue};
 use crate::amqp::{BrokerError, Event, Link};
 use crate::context::{Context, TaskError};
 use crate::message::Operation;
-use crate::store;
+use crate::status::Check;
+use crate::store::StoreError;
+use crate::topology::{Ownership, Role, Topology};
 
 pub const CHANNEL: u16 = 1;
 pub const PREFETCH: u16 = 1000;
@@ -27,62 +29,107 @@ pub trait Rule: Send {
     fn take(&mut self, deliver: Deliver<'_>, content: &Content, batch: &mut Batch);
 }
 
+pub type Watcher = Box<dyn FnOnce() + Send>;
+
 /// Deliveries that are stored and acknowledged together.
 #[derive(Default)]
 pub struct Batch {
     pub operations: Vec<Operation>,
-    /// Told when the broker has the acknowledgement of this batch.
-    pub watchers: Vec<oneshot::Sender<()>>,
+    /// Called when the broker has the acknowledgement of this batch.
+    pub watchers: Vec<Watcher>,
     last_tag: Option<u64>,
     bytes: usize,
 }
 
+/// Waits until this sidecar may subscribe to the vhost's queues: its store has room, and no other owns the keys.
+/// Release goes on meanwhile, so the sidecar stays ready.
+pub async fn wait_for_turn(context: &Context, topology: &Topology, check: &mut Check) -> Result<(), TaskError> {
+    let (ownership, mut blocked) = (Ownership::new(context, topology), context.store.blocked());
+    loop {
+        topology.in_place().await;
+        if blocked.borrow().is_none() && ownership.current().await?.takes_from_queues() {
+            return Ok(());
+        }
+        check.pass();
+        ownership.wait_for(Role::takes_from_queues).await;
+        blocked.wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
+    }
+}
+
 /// Runs the consumers that `link` has on [`CHANNEL`], one of which is on `queue`.
 ///
-/// Ends without an error on `stop`, and when the store is blocked: a delivery must not stay unacknowledged for
-/// long, and another sidecar may have room.
+/// Ends without an error on `stop`, and when the turn is over (see [`wait_for_turn`]): a delivery must not stay
+/// unacknowledged for long, and another sidecar may be able to take it.
 pub async fn drain(
     context: &Context,
+    topology: &Topology,
     link: Link,
     queue: &str,
     rule: &mut impl Rule,
     stop: &CancellationToken,
 ) -> Result<(), TaskError> {
+    let ownership = Ownership::new(context, topology);
+    let _storing = ownership.storing().await;
     let mut consumer = Consumer { link, queue, next: Batch::default(), writing: None, unanswered: VecDeque::new() };
-    let ended = consumer.run(context, rule, stop).await;
+    let ended = consumer.run(context, ownership, rule, stop).await;
     if !matches!(ended, Err(TaskError::Broker(_))) {
         consumer.finish(stop).await?;
     }
     ended
 }
 
+/// Returns `false`, and stores nothing, if the operations are another sidecar's to take.
+async fn store(
+    context: &Context,
+    ownership: Ownership<'_>,
+    operations: Vec<Operation>,
+    is_first: bool,
+) -> Result<bool, TaskError> {
+    // A standby's first delivery means that the active consumer has gone, and that may have been the owner.
+    let mut role = if is_first { ownership.current().await? } else { ownership.role() };
+    if operations.iter().any(|operation| operation.message.has_key()) {
+        role = ownership.claim().await?;
+    }
+    if role.takes_from_queues() {
+        context.store.write(operations).await?;
+    }
+    Ok(role.takes_from_queues())
+}
+
 struct Consumer<'a> {
     link: Link,
     queue: &'a str,
     next: Batch,
-    writing: Option<(BoxFuture<'a, store::Result<()>>, Batch)>,
+    writing: Option<(BoxFuture<'a, Result<bool, TaskError>>, Batch)>,
     /// For each round trip under way, those who wait for it.
-    unanswered: VecDeque<Vec<oneshot::Sender<()>>>,
+    unanswered: VecDeque<Vec<Watcher>>,
 }
 
 impl<'a> Consumer<'a> {
     async fn run(
         &mut self,
         context: &'a Context,
+        ownership: Ownership<'a>,
         rule: &mut impl Rule,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        let mut blocked = context.store.blocked();
+        let (mut blocked, mut is_first) = (context.store.blocked(), true);
         loop {
             if self.writing.is_none() && self.next.last_tag.is_some() {
                 let mut batch = std::mem::take(&mut self.next);
-                self.writing = Some((context.store.write(std::mem::take(&mut batch.operations)), batch));
+                let write = store(context, ownership, std::mem::take(&mut batch.operations), is_first);
+                (self.writing, is_first) = (Some((write.boxed(), batch)), false);
             }
             tokio::select! {
                 biased;
-                Some(written) = OptionFuture::from(self.writing.as_mut().map(|(write, _)| write)) => self.acknowledge(written)?,
+                Some(written) = OptionFuture::from(self.writing.as_mut().map(|(write, _)| write)) => {
+                    if !self.acknowledge(written)? {
+                        return Ok(());
+                    }
+                }
                 () = stop.cancelled() => return Ok(()),
                 () = async { drop(blocked.wait_for(Option::is_some).await) } => return Ok(()),
+                () = ownership.wait_for(|role| !role.takes_from_queues()) => return Ok(()),
                 event = self.link.next(), if self.next.bytes < BATCH_BYTES => {
                     self.handle(event?, rule)?;
                     while let Some(event) = self.link.try_next()? {
@@ -107,16 +154,18 @@ impl<'a> Consumer<'a> {
                 return Err(TaskError::ConsumerCancelled);
             }
             Event::Method(frame) if frame.method_id() == Some(method::QOS_OK) => {
-                self.unanswered.pop_front().into_iter().flatten().for_each(|watcher| _ = watcher.send(()));
+                self.unanswered.pop_front().into_iter().flatten().for_each(|watcher| watcher());
             }
             _ => {}
         }
         Ok(())
     }
 
-    fn acknowledge(&mut self, written: store::Result<()>) -> Result<(), TaskError> {
-        let Some((_, Batch { watchers, last_tag: Some(tag), .. })) = self.writing.take() else { return Ok(()) };
-        written?;
+    /// Acknowledges the batch that was being written if it is stored, and says whether it is.
+    fn acknowledge(&mut self, written: Result<bool, TaskError>) -> Result<bool, TaskError> {
+        let (Some((_, Batch { watchers, last_tag: Some(tag), .. })), true) = (self.writing.take(), written?) else {
+            return Ok(false);
+        };
         self.link.outbox().confirm(CHANNEL, Confirm { tag, multiple: true, ack: true });
         if !watchers.is_empty() {
             // Changes nothing, but is answered only after the acknowledgement has been passed on.
@@ -124,16 +173,15 @@ impl<'a> Consumer<'a> {
             self.link.outbox().method(CHANNEL, AMQPClass::Basic(qos)).map_err(BrokerError::from)?;
             self.unanswered.push_back(watchers);
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Acknowledges everything that was stored, so that none of it comes again.
     async fn finish(mut self, stop: &CancellationToken) -> Result<(), TaskError> {
         if let Some((write, _)) = &mut self.writing {
             let patience = if stop.is_cancelled() { 10 * LAST_WRITE } else { LAST_WRITE };
-            if let Ok(written) = tokio::time::timeout(patience, write).await {
-                self.acknowledge(written)?;
-            }
+            let written = tokio::time::timeout(patience, write).await;
+            self.acknowledge(written.unwrap_or(Ok(false)))?;
         }
         // A quorum queue takes acknowledgements in the background. Asking it something lets them arrive first.
         let ask = queue::Declare { queue: crate::codec::clip(self.queue).into(), passive: true, ..Default::default() };

@@ -8,7 +8,7 @@ use tokio_util::task::TaskTracker;
 
 use super::ingress::Ingress;
 use crate::context::Context;
-use crate::topology::{Plan, Topology};
+use crate::topology::{Ownership, Plan, Topology};
 
 pub struct Entrance {
     pub topology: Topology,
@@ -67,6 +67,7 @@ impl Entrances {
             let Entrance { topology, ingress, stop } = &*served;
             tokio::join!(
                 topology.keep(&context, topology_check, stop),
+                stop.run_until_cancelled(Ownership::new(&context, topology).follow()),
                 ingress.consume(&context, topology, ingress_check, stop),
                 stop.run_until_cancelled(courier.run(&context, topology)),
             );

@@ -94,6 +94,7 @@ pub struct Metrics {
     exchanges: Mutex<Exchanges>,
     pub broker_connected: IntGaugeVec,
     pub broker_blocked: IntGaugeVec,
+    pub owner_absent: IntGaugeVec,
     pub oldest_overdue: GaugeVec,
     pub store_blocked: IntGauge,
     pub store_shared: IntGauge,
@@ -122,6 +123,7 @@ impl Default for Metrics {
         Self {
             broker_connected: by_vhost("holdover_broker_connected", "1 while the release connection is up."),
             broker_blocked: by_vhost("holdover_broker_blocked", "1 while a broker alarm blocks releases."),
+            owner_absent: by_vhost("holdover_owner_absent", "1 while the owner of the keys takes no messages."),
             oldest_overdue: register(&registry, GaugeVec::new(overdue, &["vhost"])),
             store_blocked: gauge("holdover_store_blocked", "1 while the store takes no messages."),
             store_shared: gauge("holdover_store_shared", "1 if other sidecars report this same backlog."),
@@ -158,6 +160,7 @@ impl Metrics {
     pub fn forget_vhost(&self, vhost: &str) {
         let _ = self.broker_connected.remove_label_values(&[vhost]);
         let _ = self.broker_blocked.remove_label_values(&[vhost]);
+        let _ = self.owner_absent.remove_label_values(&[vhost]);
         let _ = self.oldest_overdue.remove_label_values(&[vhost]);
     }
 

@@ -8,6 +8,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::declare::{self, Front};
+use super::ownership::Standing;
 use super::{DelayedExchange, Plan, names};
 use crate::amqp::{BrokerError, Closed, Control};
 use crate::context::{Context, Retry};
@@ -34,11 +35,18 @@ pub struct Topology {
     pub plan: Plan,
     state: watch::Sender<State>,
     damage: Notify,
+    pub(super) standing: Standing,
 }
 
 impl Topology {
     pub fn new(vhost: &str, plan: Plan) -> Self {
-        Self { vhost: vhost.into(), plan, state: watch::Sender::default(), damage: Notify::new() }
+        Self {
+            vhost: vhost.into(),
+            plan,
+            state: watch::Sender::default(),
+            damage: Notify::new(),
+            standing: Standing::default(),
+        }
     }
 
     /// Holdover's connection for declaring, once everything is in place.

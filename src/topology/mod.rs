@@ -6,10 +6,13 @@
 //!                              holdover.expired ───► queue holdover.expired
 //! ```
 
+pub mod claims;
 pub mod declare;
 mod keeper;
 pub mod names;
+mod ownership;
 mod plan;
 
 pub use keeper::Topology;
+pub use ownership::{Ownership, Role};
 pub use plan::{DelayedExchange, ExchangeSettings, Plan};

@@ -10,6 +10,8 @@ pub const INGRESS: &str = "holdover.ingress";
 pub const EXPIRED: &str = "holdover.expired";
 /// The exchange by which Holdover itself publishes to the ingress queue.
 pub const RELAY: &str = "holdover.relay";
+/// The exchange by which a sidecar tells another that its marker has come through the ingress queue.
+pub const ANSWERS: &str = "holdover.answers";
 /// How people write the default exchange, whose name on the wire is empty.
 pub const DEFAULT_EXCHANGE: &str = "amq.default";
 

@@ -14,3 +14,4 @@ mod publish;
 mod release;
 mod settings;
 mod shutdown;
+mod sidecars;

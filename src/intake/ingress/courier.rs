@@ -1,34 +1,41 @@
-//! Publishes parcels to the ingress queue, over a connection that is opened when first needed.
+//! Publishes parcels and takes answers, over a connection that is opened when first needed.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 
+use super::markers::Markers;
 use super::parcel::Parcel;
-use crate::amqp::method::Publish;
+use crate::amqp::content::Content;
+use crate::amqp::method::{self, Publish};
+use crate::amqp::protocol::{AMQPClass, basic, exchange, queue};
 use crate::amqp::{BrokerError, Event, Link};
 use crate::context::{Context, TaskError};
+use crate::message::properties::Properties;
 use crate::topology::{Topology, names};
 
 const CHANNEL: u16 = 1;
+const ANSWER_CHANNEL: u16 = 2;
 const MAX_GROUP: usize = 256;
 
 pub(super) struct Errand {
     pub parcels: Vec<Parcel>,
-    pub done: oneshot::Sender<Result<(), TaskError>>,
+    pub done: Option<oneshot::Sender<Result<(), TaskError>>>,
 }
 
 pub struct Courier {
     errands: mpsc::Receiver<Errand>,
+    markers: Arc<Markers>,
     /// The connection, and the tag of its latest publish.
     link: Option<(Link, u64)>,
 }
 
 impl Courier {
-    pub(super) fn new() -> (mpsc::Sender<Errand>, Self) {
+    pub(super) fn new(markers: Arc<Markers>) -> (mpsc::Sender<Errand>, Self) {
         let (sender, errands) = mpsc::channel(MAX_GROUP);
-        (sender, Self { errands, link: None })
+        (sender, Self { errands, markers, link: None })
     }
 
     pub async fn run(mut self, context: &Context, topology: &Topology) {
@@ -37,10 +44,15 @@ impl Courier {
             tokio::select! {
                 _ = self.errands.recv_many(&mut errands, MAX_GROUP) => {}
                 Some(event) = OptionFuture::from(self.link.as_mut().map(|(link, _)| link.next())) => {
-                    self.link.take_if(|_| matches!(event, Err(_) | Ok(Event::ChannelClosed(..))));
+                    match event {
+                        Ok(Event::Content(answer)) => take_answer(context, &self.markers, &answer),
+                        Ok(Event::Method(frame)) if frame.method_id() == Some(method::CANCEL) => self.link = None,
+                        Ok(Event::ChannelClosed(..)) | Err(_) => self.link = None,
+                        Ok(_) => {}
+                    }
                 }
             }
-            errands.retain(|errand| !errand.done.is_closed());
+            errands.retain(|errand| errand.done.as_ref().is_none_or(|done| !done.is_closed()));
             // A parcel that the broker may find too large must not take others down with it.
             let (large, small): (Vec<_>, Vec<_>) =
                 errands.into_iter().partition(|errand| errand.parcels.iter().any(Parcel::is_large));
@@ -55,12 +67,9 @@ impl Courier {
                     self.link = None;
                     topology.repair();
                 }
-                for errand in group {
-                    let _ = errand.done.send(if failed {
-                        Err(failure.take().unwrap_or(TaskError::NotEnqueued))
-                    } else {
-                        Ok(())
-                    });
+                for done in group.into_iter().filter_map(|errand| errand.done) {
+                    let _ =
+                        done.send(if failed { Err(failure.take().unwrap_or(TaskError::NotEnqueued)) } else { Ok(()) });
                 }
             }
         }
@@ -72,6 +81,7 @@ impl Courier {
             unconnected => {
                 topology.control().await.map_err(|_| TaskError::NotEnqueued)?;
                 let mut link = Link::connect(&context.broker, &topology.vhost, "relay").await?;
+                subscribe_to_answers(&mut link, &self.markers.address()).await?;
                 link.outbox().open_confirm_channel(CHANNEL);
                 unconnected.insert((link, 0))
             }
@@ -79,18 +89,58 @@ impl Courier {
         let mut unconfirmed = BTreeSet::new();
         for parcel in group.iter().flat_map(|errand| &errand.parcels) {
             let (properties, body) = parcel.encode(context.broker.user());
-            link.outbox().publish(CHANNEL, Publish::to(names::RELAY.as_bytes(), b"").mandatory(), &properties, &body);
+            let (exchange, routing_key) = parcel.address();
+            // The sidecar that an answer is for may have gone.
+            let mandatory = !matches!(parcel, Parcel::Answer(_));
+            let publish = Publish { mandatory, ..Publish::to(exchange.as_bytes(), routing_key.as_bytes()) };
+            link.outbox().publish(CHANNEL, publish, &properties, &body);
             *last_tag += 1;
             unconfirmed.insert(*last_tag);
         }
         while !unconfirmed.is_empty() {
             match link.next().await? {
                 Event::Confirm(_, confirm) if confirm.ack => unconfirmed.retain(|tag| !confirm.covers(*tag)),
+                Event::Content(answer) if answer.method.channel == ANSWER_CHANNEL => {
+                    take_answer(context, &self.markers, &answer);
+                }
                 Event::Confirm(..) | Event::Content(_) => return Err(TaskError::NotEnqueued),
                 Event::ChannelClosed(_, closed) => return Err(BrokerError::Refused(closed).into()),
+                Event::Method(frame) if frame.method_id() == Some(method::CANCEL) => {
+                    return Err(TaskError::ConsumerCancelled);
+                }
                 Event::Method(_) => {}
             }
         }
         Ok(())
+    }
+}
+
+/// Consumes from a queue that lasts as long as the connection.
+async fn subscribe_to_answers(link: &mut Link, address: &str) -> Result<(), BrokerError> {
+    // The broker may not have noticed yet that the last connection has gone, so its name cannot be used again.
+    let name = format!("{}.{:016x}", names::ANSWERS, rand::random::<u64>());
+    let (queue, exchange) = (|| name.as_str().into(), || names::ANSWERS.into());
+    let answers =
+        exchange::Declare { exchange: exchange(), kind: "direct".into(), durable: true, ..Default::default() };
+    let own = queue::Declare { queue: queue(), exclusive: true, ..Default::default() };
+    let bind = queue::Bind { queue: queue(), exchange: exchange(), routing_key: address.into(), ..Default::default() };
+    let consume = basic::Consume { queue: queue(), no_ack: true, ..Default::default() };
+    link.open_channel(ANSWER_CHANNEL).await?;
+    for request in [
+        AMQPClass::Exchange(exchange::AMQPMethod::Declare(answers)),
+        AMQPClass::Queue(queue::AMQPMethod::Declare(own)),
+        AMQPClass::Queue(queue::AMQPMethod::Bind(bind)),
+        AMQPClass::Basic(basic::AMQPMethod::Consume(consume)),
+    ] {
+        link.call(ANSWER_CHANNEL, request).await?;
+    }
+    Ok(())
+}
+
+fn take_answer(context: &Context, markers: &Markers, content: &Content) {
+    let properties = Properties::parse(content.properties());
+    let parcel = properties.and_then(|properties| Parcel::decode(&properties, content.body(), context.broker.user()));
+    if let Ok(Parcel::Answer(token)) = parcel {
+        markers.handle_arrival(token);
     }
 }

@@ -2,12 +2,15 @@
 
 mod broker_clock;
 mod courier;
+mod markers;
 mod parcel;
 mod rule;
 
-use std::collections::HashMap;
-use std::sync::Mutex;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::join;
 use lapin::types::FieldTable;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
@@ -15,9 +18,10 @@ use tokio_util::sync::CancellationToken;
 use self::broker_clock::BrokerClock;
 pub use self::courier::Courier;
 use self::courier::Errand;
+use self::markers::{Markers, Token};
 use self::parcel::Parcel;
 use self::rule::IngressRule;
-use super::consumer::{self, CHANNEL, PREFETCH};
+use super::consumer::{self, CHANNEL, PREFETCH, Watcher};
 use crate::amqp::Link;
 use crate::context::{Context, Retry, TaskError};
 use crate::message::Operation;
@@ -25,17 +29,20 @@ use crate::status::Check;
 use crate::store::StoreError;
 use crate::topology::{Topology, names};
 
+/// Markers are sent again after this long, since the sidecar that took them may have died before it answered.
+const FIRST_RESEND: Duration = Duration::from_secs(1);
+
 pub struct Ingress {
     errands: mpsc::Sender<Errand>,
-    /// Those who wait for a marker to come through the queue, by its token.
-    watchers: Mutex<HashMap<u128, oneshot::Sender<()>>>,
+    markers: Arc<Markers>,
     broker_clock: watch::Sender<Option<BrokerClock>>,
 }
 
 impl Ingress {
     pub fn new() -> (Self, Courier) {
-        let (errands, courier) = Courier::new();
-        (Self { errands, watchers: Mutex::default(), broker_clock: watch::Sender::default() }, courier)
+        let markers = Arc::new(Markers::new());
+        let (errands, courier) = Courier::new(markers.clone());
+        (Self { errands, markers, broker_clock: watch::Sender::default() }, courier)
     }
 
     /// Sends keyed operations through the queue, and returns once the broker has confirmed them.
@@ -43,22 +50,20 @@ impl Ingress {
         self.send(Parcel::pack(operations)).await
     }
 
-    /// Returns once everything that the broker confirmed into the queue before this call is in the store.
+    /// Returns once everything that the broker confirmed into the queue before this call is in the store of
+    /// whichever sidecar consumes it. Waits for as long as none does.
     pub async fn barrier(&self) -> Result<(), TaskError> {
         // From 4.0 a quorum queue has a line for each priority, and either can overtake the other.
-        let markers = [0, u8::MAX].map(|priority| (rand::random(), priority));
-        let arrivals = markers.map(|(token, _)| {
-            let (watcher, arrival) = oneshot::channel();
-            let mut watchers = self.watchers.lock().expect("no holder panics");
-            watchers.retain(|_, watcher| !watcher.is_closed());
-            watchers.insert(token, watcher);
-            arrival
-        });
-        self.send(markers.map(|(token, priority)| Parcel::Marker { token, priority }).into()).await?;
-        for arrival in arrivals {
-            arrival.await.map_err(|_| TaskError::ConsumerCancelled)?;
+        let [(low, first), (high, second)] = [self.markers.expect(), self.markers.expect()];
+        let markers = || [(low, 0), (high, u8::MAX)].map(|(token, priority)| Parcel::Marker { token, priority });
+        let (mut arrivals, mut patience) = (pin!(join(first, second)), FIRST_RESEND);
+        loop {
+            self.send(markers().into()).await?;
+            if tokio::time::timeout(patience, &mut arrivals).await.is_ok() {
+                return Ok(());
+            }
+            patience = patience.saturating_mul(2);
         }
-        Ok(())
     }
 
     /// Like [`Ingress::barrier`], and none of those messages can be delivered again, even after a crash.
@@ -71,8 +76,21 @@ impl Ingress {
 
     async fn send(&self, parcels: Vec<Parcel>) -> Result<(), TaskError> {
         let (done, outcome) = oneshot::channel();
-        let _ = self.errands.send(Errand { parcels, done }).await;
+        let _ = self.errands.send(Errand { parcels, done: Some(done) }).await;
         outcome.await.unwrap_or(Err(StoreError::Closed.into()))
+    }
+
+    /// Tells the sender of a marker that it has come through.
+    fn answer(&self, token: Token) -> Watcher {
+        let (markers, errands) = (self.markers.clone(), self.errands.clone());
+        Box::new(move || {
+            if markers.is_own(token) {
+                markers.handle_arrival(token);
+            } else {
+                // If there is no room, the sender asks again.
+                let _ = errands.try_send(Errand { parcels: vec![Parcel::Answer(token)], done: None });
+            }
+        })
     }
 
     pub(super) async fn consume(
@@ -99,13 +117,7 @@ impl Ingress {
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
         let subscribe = async {
-            topology.in_place().await;
-            let mut blocked = context.store.blocked();
-            if blocked.borrow().is_some() {
-                // Release goes on, so the sidecar stays ready.
-                check.pass();
-                blocked.wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
-            }
+            consumer::wait_for_turn(context, topology, check).await?;
             let reading = BrokerClock::read(&context.broker, &topology.vhost).await;
             self.broker_clock.send_replace(reading.unwrap_or_default());
             let mut link = Link::connect(&context.broker, &topology.vhost, "ingress").await?;
@@ -119,7 +131,7 @@ impl Ingress {
         check.pass();
         let mut rule = IngressRule::new(context, topology, self);
         tokio::select! {
-            ended = consumer::drain(context, link, names::INGRESS, &mut rule, stop) => ended,
+            ended = consumer::drain(context, topology, link, names::INGRESS, &mut rule, stop) => ended,
             never = BrokerClock::follow(&context.broker, &topology.vhost, &self.broker_clock), if may_stamp => match never {},
         }
     }

@@ -5,12 +5,15 @@
 
 use bytes::{BufMut, Bytes};
 
+use super::markers::{self, Token};
 use crate::codec::{Malformed, PutStrings, Reader};
 use crate::message::properties::{Properties, Property};
 use crate::message::{Action, Message, Operation};
+use crate::topology::names;
 
 const OPERATIONS: &[u8] = b"holdover.operations.1";
 const MARKER: &[u8] = b"holdover.marker.1";
+const ANSWER: &[u8] = b"holdover.answer.1";
 const ACTIONS: [Action; 3] = [Action::Replace, Action::Keep, Action::Cancel];
 /// Operations share a parcel up to this size, which any broker's `max_message_size` allows.
 pub const SHARED_SIZE: usize = 64 << 10;
@@ -20,9 +23,11 @@ pub enum Parcel {
     Operations(Vec<Operation>),
     /// Shows, by coming out of the queue, that all before it has.
     Marker {
-        token: u128,
+        token: Token,
         priority: u8,
     },
+    /// Goes to the sender of a marker that another sidecar took.
+    Answer(Token),
 }
 
 impl Parcel {
@@ -45,6 +50,14 @@ impl Parcel {
         matches!(self, Self::Operations(operations) if operations.iter().any(|one| one.message.size() > SHARED_SIZE))
     }
 
+    /// The exchange and the routing key.
+    pub fn address(&self) -> (&'static str, String) {
+        match self {
+            Self::Answer(token) => (names::ANSWERS, markers::sender_of(*token)),
+            Self::Operations(_) | Self::Marker { .. } => (names::RELAY, String::new()),
+        }
+    }
+
     /// The properties and the body.
     pub fn encode(&self, user: &str) -> (Vec<u8>, Vec<u8>) {
         let base = Properties::default().with(Property::UserId, user.as_bytes()).with(Property::DeliveryMode, &[2][..]);
@@ -53,6 +66,7 @@ impl Parcel {
                 base.with(Property::Type, MARKER).with(Property::Priority, &[*priority][..]).encode(),
                 token.to_be_bytes().into(),
             ),
+            Self::Answer(token) => (base.with(Property::Type, ANSWER).encode(), token.to_be_bytes().into()),
             Self::Operations(operations) => {
                 let mut body = Vec::new();
                 for Operation { action, message } in operations {
@@ -71,6 +85,7 @@ impl Parcel {
         let mut reader = Reader(body);
         match properties.get(Property::Type) {
             Some(MARKER) => Ok(Self::Marker { token: reader.u128()?, priority: 0 }),
+            Some(ANSWER) => Ok(Self::Answer(reader.u128()?)),
             Some(OPERATIONS) => {
                 let mut operations = Vec::new();
                 while !reader.is_empty() {
