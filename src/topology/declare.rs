@@ -59,11 +59,8 @@ pub async fn quorum_queue(channel: &Channel, name: &str, mut arguments: FieldTab
     channel.queue_declare(name.into(), durable, arguments).await.map(drop)
 }
 
-/// Declares a durable exchange, unless one of that name exists with any settings.
+/// Declares a durable exchange.
 pub async fn exchange(control: &Control, name: &str, kind: &str) -> Result<(), BrokerError> {
-    if control.exchange_exists(name).await? {
-        return Ok(());
-    }
     let (kind, durable) =
         (ExchangeKind::Custom(clip(kind).into()), ExchangeDeclareOptions { durable: true, ..Default::default() });
     control

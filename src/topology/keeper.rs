@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::declare::{self, Front};
 use super::ownership::Standing;
 use super::{DelayedExchange, Plan, names};
-use crate::amqp::{BrokerError, Closed, Control};
+use crate::amqp::{Broker, BrokerError, Closed, Control};
 use crate::context::{Context, Retry};
 use crate::status::Check;
 
@@ -91,7 +91,7 @@ impl Topology {
         {
             let error = match connected.map(Arc::new) {
                 Ok(control) => {
-                    let ended = stop.run_until_cancelled(self.watch(&control, &mut check)).await;
+                    let ended = stop.run_until_cancelled(self.watch(&context.broker, &control, &mut check)).await;
                     self.state.send_replace(State::Starting);
                     control.close().await;
                     let Some(Err(error)) = ended else { return };
@@ -105,11 +105,16 @@ impl Topology {
         }
     }
 
-    async fn watch(&self, control: &Arc<Control>, check: &mut Check) -> Result<Infallible, BrokerError> {
+    async fn watch(
+        &self,
+        broker: &Broker,
+        control: &Arc<Control>,
+        check: &mut Check,
+    ) -> Result<Infallible, BrokerError> {
         declare::ingress(control).await?;
         let mut fronts = Vec::new();
         for exchange in &self.plan.delayed_exchange {
-            fronts.push((exchange, self.open(control, exchange, true).await?));
+            fronts.push((exchange, self.open(broker, control, exchange, true).await?));
         }
         self.state.send_replace(State::InPlace(control.clone()));
         check.pass();
@@ -126,7 +131,7 @@ impl Topology {
                 let (exchange, untied_at) = &mut fronts[turn];
                 let is_missing = !control.exchange_exists(&exchange.front).await?;
                 if is_missing || untied_at.is_some_and(|at: Instant| at.elapsed() > TIE_RETRY) {
-                    *untied_at = self.open(control, exchange, is_missing).await?;
+                    *untied_at = self.open(broker, control, exchange, is_missing).await?;
                 }
             }
         }
@@ -135,27 +140,46 @@ impl Topology {
     /// Opens a front. Returns the time if its exchange is missing, so that the two could not be tied.
     async fn open(
         &self,
+        broker: &Broker,
         control: &Control,
         delayed: &DelayedExchange,
         is_news: bool,
     ) -> Result<Option<Instant>, BrokerError> {
         let DelayedExchange { name: exchange, front, kind } = delayed;
-        if let Some(kind) = kind {
+        if exchange.is_empty() {
+            return declare::front(control, front, Front::Open).await.map(|()| None);
+        }
+        let mut exists = self.exists(broker, control, exchange).await?;
+        if let Some(kind) = kind.as_ref().filter(|_| !exists) {
             declare::exchange(control, exchange, kind).await?;
+            exists = true;
         }
         declare::front(control, front, Front::Open).await?;
-        if exchange.is_empty() {
-            return Ok(None);
-        }
-        match declare::tie(control, front, exchange).await {
-            Err(error) if error.has_code(Closed::NOT_FOUND) => {
-                if is_news {
-                    let advice = "declare it, or give its type as in --delayed-exchange NAME:topic";
-                    tracing::warn!(vhost = self.vhost, exchange, advice, "a delayed exchange does not exist");
-                }
-                Ok(Some(Instant::now()))
+        if exists {
+            match declare::tie(control, front, exchange).await {
+                Err(error) if error.has_code(Closed::NOT_FOUND) => {}
+                tied => return tied.map(|()| None),
             }
-            tied => tied.map(|()| None),
+        }
+        if is_news {
+            let advice = "declare it, or give its type as in --delayed-exchange NAME:topic";
+            tracing::warn!(vhost = self.vhost, exchange, advice, "a delayed exchange does not exist");
+        }
+        Ok(Some(Instant::now()))
+    }
+
+    /// RabbitMQ 3 cannot word "not found" for a name that is not ASCII, and the connection does not survive its
+    /// attempt. So such a name is asked about on a connection that can be spared.
+    async fn exists(&self, broker: &Broker, control: &Control, exchange: &str) -> Result<bool, BrokerError> {
+        if exchange.is_ascii() {
+            return control.exchange_exists(exchange).await;
+        }
+        let spare = Control::connect(broker, &self.vhost, "probe").await?;
+        let found = spare.exchange_exists(exchange).await;
+        spare.close().await;
+        match found {
+            Err(BrokerError::Disconnected(_) | BrokerError::Client(_)) => Ok(false),
+            found => found,
         }
     }
 }

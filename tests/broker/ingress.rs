@@ -33,6 +33,22 @@ async fn a_missing_exchange_is_reported_and_its_messages_are_held_for_it() {
 }
 
 #[tokio::test]
+async fn exchanges_with_names_beyond_ascii_are_declared_or_reported_like_any_other() {
+    let exchanges = ["订单:fanout", "café:fanout", "缺失", "thé"];
+    let with_all = |settings: Settings| exchanges.iter().fold(settings, |all, one| all.and("delayed-exchange", one));
+    let mut scene = Scene::with(with_all).await;
+
+    for missing in ["缺失", "thé"] {
+        scene.holdover.wait_for_log(&[missing, "does not exist"]).await;
+    }
+    for declared in ["订单", "café"] {
+        scene.client.bind(QUEUE, declared, "").await;
+        scene.client.send(message(declared).delay(1).to(&format!("holdover.to.{declared}"))).await;
+        assert_eq!(scene.inbox.expect(declared).await.exchange, declared);
+    }
+}
+
+#[tokio::test]
 async fn an_existing_exchange_of_another_type_is_used_as_it_is() {
     let mut scene = Scene::with(|settings| settings.set("delayed-exchange", "orders:fanout")).await;
     scene.assert_delays_work().await;
