@@ -43,7 +43,7 @@ async fn every_accepted_message_is_counted_under_its_vhost_and_exchange() {
     let bytes = of("holdover_pending_bytes", EXCHANGE);
     assert!((3000.0..4000.0).contains(&bytes), "{bytes}");
     assert_eq!(metrics.sum("holdover_release_lateness_seconds_count"), 2.0);
-    assert_eq!(metrics.sum(OVERDUE), 0.0);
+    scene.holdover.wait_for(OVERDUE, 0).await;
 }
 
 #[tokio::test]
