@@ -19,6 +19,8 @@ const CONTENT_HEAD_SIZE: usize = 12;
 pub const MIN_FRAME_MAX: usize = 4096;
 /// RabbitMQ's default `frame_max`.
 pub const DEFAULT_FRAME_MAX: usize = 131_072;
+/// The broker sends a content header whole, even one that it has grown beyond `frame_max`.
+pub const BROKER_FRAME_LIMIT: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -76,6 +78,11 @@ impl Frame {
         (self.kind == Kind::Method).then_some((reader.u16().ok()?, reader.u16().ok()?))
     }
 
+    /// What follows the class and method numbers.
+    pub fn arguments(&self) -> Reader<'_> {
+        Reader(self.payload().get(4..).unwrap_or_default())
+    }
+
     pub fn method(&self) -> Result<Method<'_>, Malformed> {
         Method::parse(self.payload())
     }
@@ -94,6 +101,14 @@ impl Frame {
         reader.u16()?;
         Ok((reader.u64()?, reader.0))
     }
+}
+
+/// The methods among the complete frames at the start of `buffer`.
+pub fn peek_methods(buffer: &[u8]) -> impl Iterator<Item = Method<'_>> {
+    let mut reader = Reader(buffer);
+    let mut next = move || Ok::<_, Malformed>((reader.u8()?, reader.u16()?, reader.long()?, reader.u8()?));
+    let frames = std::iter::from_fn(move || next().ok());
+    frames.filter(|(kind, ..)| *kind == Kind::Method as u8).filter_map(|(_, _, payload, _)| Method::parse(payload).ok())
 }
 
 /// Frames waiting to be written.

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use amq_protocol::auth::Credentials;
-use amq_protocol::protocol::{AMQPClass, basic, connection};
+use amq_protocol::protocol::{AMQPClass, basic, connection, tx};
 use amq_protocol::types::{AMQPValue, FieldTable};
 use amq_protocol::uri::AMQPUri;
 use bytes::BufMut;
@@ -13,14 +13,13 @@ use tokio::time::{Instant, Sleep};
 
 use super::broker::dial;
 use super::content::{Assembler, Content};
-use super::frame::{DEFAULT_FRAME_MAX, Frame, Kind, MIN_FRAME_MAX, Outbox, PROTOCOL_HEADER};
+use super::frame::{BROKER_FRAME_LIMIT, DEFAULT_FRAME_MAX, Frame, Kind, MIN_FRAME_MAX, Outbox, PROTOCOL_HEADER};
 use super::method::{self, Confirm, Method};
+use super::probe::Questions;
 use super::wire::Wire;
 use super::{Broker, BrokerError, Closed};
-use crate::codec::{Malformed, Reader};
+use crate::codec::Malformed;
 
-/// The broker sends a content header whole, even one that it has grown beyond `frame_max`.
-const INBOUND_FRAME_LIMIT: usize = 16 << 20;
 /// Heartbeats are sent four times per interval, so eight beats are the two intervals that the protocol allows.
 const SILENT_BEATS: u32 = 8;
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -155,7 +154,7 @@ impl Link {
     }
 
     fn take_event(&mut self) -> Result<Option<Event>, BrokerError> {
-        while let Some(frame) = self.wire.take_frame(INBOUND_FRAME_LIMIT)? {
+        while let Some(frame) = self.wire.take_frame(BROKER_FRAME_LIMIT)? {
             match frame.method_id() {
                 Some(id) if !method::has_content(id) => return self.handle_method(frame).map(Some),
                 _ if frame.kind == Kind::Heartbeat => {}
@@ -178,7 +177,7 @@ impl Link {
                 return Ok(Event::ChannelClosed(frame.channel, closed));
             }
             Method::Other(method::CONNECTION_BLOCKED) => {
-                self.alarm = Some(String::from_utf8_lossy(Reader(&frame.payload()[4..]).short()?).into_owned());
+                self.alarm = Some(String::from_utf8_lossy(frame.arguments().short()?).into_owned());
             }
             Method::Other(method::CONNECTION_UNBLOCKED) => self.alarm = None,
             _ => {}
@@ -207,6 +206,13 @@ impl Link {
     pub async fn open_channel(&mut self, channel: u16) -> Result<(), BrokerError> {
         self.outbox().open_channel(channel);
         self.answer(channel).await.map(drop)
+    }
+
+    /// Asks on a channel that is not open. A no is [`BrokerError::Refused`], with the broker's words.
+    pub async fn ask(&mut self, channel: u16, questions: &Questions) -> Result<(), BrokerError> {
+        questions.write(self.outbox(), channel);
+        while !matches!(self.answer(channel).await?, AMQPClass::Tx(tx::AMQPMethod::RollbackOk(_))) {}
+        self.close_channel(channel).await
     }
 
     /// Starts a consumer that acknowledges what it takes.

@@ -8,6 +8,12 @@ pub type MethodId = (u16, u16);
 
 pub const BASIC: u16 = 60;
 
+pub const CONNECTION_START: MethodId = (10, 10);
+pub const CONNECTION_START_OK: MethodId = (10, 11);
+pub const CONNECTION_TUNE: MethodId = (10, 30);
+pub const CONNECTION_TUNE_OK: MethodId = (10, 31);
+pub const CONNECTION_OPEN: MethodId = (10, 40);
+pub const CONNECTION_OPEN_OK: MethodId = (10, 41);
 pub const CONNECTION_CLOSE: MethodId = (10, 50);
 pub const CONNECTION_CLOSE_OK: MethodId = (10, 51);
 pub const CONNECTION_BLOCKED: MethodId = (10, 60);
@@ -16,6 +22,13 @@ pub const CHANNEL_OPEN: MethodId = (20, 10);
 pub const CHANNEL_OPEN_OK: MethodId = (20, 11);
 pub const CHANNEL_CLOSE: MethodId = (20, 40);
 pub const CHANNEL_CLOSE_OK: MethodId = (20, 41);
+pub const EXCHANGE_DECLARE: MethodId = (40, 10);
+pub const EXCHANGE_DECLARE_OK: MethodId = (40, 11);
+pub const EXCHANGE_DELETE_OK: MethodId = (40, 21);
+pub const EXCHANGE_BIND: MethodId = (40, 30);
+pub const EXCHANGE_BIND_OK: MethodId = (40, 31);
+pub const EXCHANGE_UNBIND: MethodId = (40, 40);
+pub const EXCHANGE_UNBIND_OK: MethodId = (40, 51);
 pub const QOS_OK: MethodId = (BASIC, 11);
 pub const CANCEL: MethodId = (BASIC, 30);
 pub const PUBLISH: MethodId = (BASIC, 40);
@@ -25,6 +38,11 @@ pub const GET_OK: MethodId = (BASIC, 71);
 pub const ACK: MethodId = (BASIC, 80);
 pub const NACK: MethodId = (BASIC, 120);
 pub const CONFIRM_SELECT: MethodId = (85, 10);
+pub const TX_SELECT: MethodId = (90, 10);
+pub const TX_SELECT_OK: MethodId = (90, 11);
+pub const TX_COMMIT: MethodId = (90, 20);
+pub const TX_ROLLBACK: MethodId = (90, 30);
+pub const TX_ROLLBACK_OK: MethodId = (90, 31);
 
 /// Whether a content header and a body follow this method.
 pub fn has_content(id: MethodId) -> bool {

@@ -11,6 +11,7 @@ pub mod frame;
 mod link;
 pub mod management;
 pub mod method;
+pub mod probe;
 pub mod tls;
 pub mod wire;
 

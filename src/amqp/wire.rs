@@ -83,6 +83,16 @@ impl Wire {
         .await
     }
 
+    /// Writes and reads until there is a frame. Cancel safe.
+    pub async fn next_frame(&mut self, limit: usize) -> io::Result<Frame> {
+        loop {
+            match self.take_frame(limit).map_err(io::Error::other)? {
+                Some(frame) => return Ok(frame),
+                None => self.exchange().await?,
+            }
+        }
+    }
+
     pub async fn flush(&mut self) -> io::Result<()> {
         poll_fn(|cx| self.poll_flush(cx)).await
     }

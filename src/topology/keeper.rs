@@ -21,6 +21,8 @@ const FRONTS_PER_POLL: usize = 25;
 const REDECLARE: Duration = Duration::from_secs(10);
 /// How often a missing exchange is looked for. Each look is an error in the broker's log.
 const TIE_RETRY: Duration = Duration::from_secs(5);
+/// A client can be back after a broker restart before Holdover's next try is.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 enum State {
@@ -53,15 +55,20 @@ impl Topology {
     pub async fn in_place(&self) -> Arc<Control> {
         let mut state = self.state.subscribe();
         loop {
-            if let State::InPlace(control) = &*state.borrow_and_update() {
+            if let State::InPlace(control) = &*state.borrow_and_update()
+                && control.is_connected()
+            {
                 return control.clone();
             }
             let _ = state.changed().await;
         }
     }
 
-    /// Like [`Topology::in_place`], but gives the latest error instead of waiting for it to pass.
+    /// Like [`Topology::in_place`], but gives the latest error if that does not pass soon.
     pub async fn control(&self) -> Result<Arc<Control>, Arc<BrokerError>> {
+        if let Ok(control) = tokio::time::timeout(PATIENCE, self.in_place()).await {
+            return Ok(control);
+        }
         let mut state = self.state.subscribe();
         loop {
             match &*state.borrow_and_update() {

@@ -8,6 +8,7 @@
 
 pub mod claims;
 pub mod declare;
+pub mod inlet;
 mod keeper;
 pub mod names;
 mod ownership;
