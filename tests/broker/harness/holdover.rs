@@ -37,7 +37,7 @@ pub async fn run(args: &[&str], variables: &[(&str, &str)]) -> Exit {
 }
 
 impl Holdover {
-    pub(super) fn spawn(mut command: Command) -> Holdover {
+    pub fn spawn(mut command: Command) -> Holdover {
         let (reader, writer) = std::io::pipe().unwrap();
         command.stdout(writer.try_clone().unwrap()).stderr(writer);
         let child = command.spawn().unwrap();

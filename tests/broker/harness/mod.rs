@@ -9,12 +9,12 @@ mod message;
 mod metrics;
 mod raw;
 mod relay;
-mod sandbox;
+pub mod sandbox;
 mod scene;
 mod settings;
 mod tls;
-mod vhost;
-mod wait;
+pub mod vhost;
+pub mod wait;
 
 pub use self::holdover::{Exit, Holdover, run};
 pub use broker::Broker;

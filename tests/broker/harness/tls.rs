@@ -41,7 +41,8 @@ impl Authority {
         std::fs::write(dir.join("server.key"), key).unwrap();
     }
 
-    fn issue(&self, name: &str) -> (String, String) {
+    /// A new certificate for this host name, and its key.
+    pub fn issue(&self, name: &str) -> (String, String) {
         let key = KeyPair::generate().unwrap();
         let certificate = named(name).signed_by(&key, &self.0).unwrap();
         (certificate.pem(), key.serialize_pem())

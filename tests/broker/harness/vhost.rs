@@ -138,7 +138,7 @@ fn request(ports: Ports, method: Method, path: &str) -> reqwest::RequestBuilder 
     request.basic_auth("guest", Some("guest"))
 }
 
-pub(super) fn http_client() -> reqwest::Client {
+pub fn http_client() -> reqwest::Client {
     // Loading the system's certificates would cost more than the request.
     let builder = reqwest::Client::builder().tls_built_in_root_certs(false);
     builder.no_proxy().build().unwrap()
