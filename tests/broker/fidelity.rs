@@ -141,7 +141,8 @@ fn raw_properties(headers: &[&[u8]]) -> Vec<u8> {
 async fn raw_scene() -> (Scene, RawClient) {
     let scene = Scene::new().await;
     scene.client.delete_queue(QUEUE).await;
-    scene.client.declare_queue("raw", table([])).await;
+    // Of the ingress queue's kind, so that the broker rewrites a direct publish in the same way.
+    scene.client.declare_quorum_queue("raw").await;
     scene.client.bind("raw", EXCHANGE, "#").await;
     let raw = RawClient::consuming(&scene.vhost, "raw").await;
     (scene, raw)

@@ -152,6 +152,10 @@ async fn a_message_outlives_its_expiration_in_the_ingress_queue() {
     (scene.client).wait_for_queue("holdover.expired", |queue| queue.message_count() == 1).await;
 
     scene.start_again().await;
+    if scene.vhost.broker_version().await < (3, 13) {
+        // These brokers record the message's exchange only where a publisher could have forged it.
+        return scene.holdover.wait_for(PARKED, 1).await;
+    }
     let expired = scene.inbox.expect("brief").await;
     scene.client.send(brief).await;
     let fresh = scene.inbox.expect("brief").await;

@@ -99,6 +99,13 @@ impl Vhost {
         self.api(Method::GET, &path, Value::Null).await
     }
 
+    /// Major and minor.
+    pub async fn broker_version(&self) -> (u32, u32) {
+        let overview = self.api(Method::GET, "overview", Value::Null).await;
+        let mut numbers = overview["rabbitmq_version"].as_str().unwrap().split('.').map(|part| part.parse().unwrap());
+        (numbers.next().unwrap(), numbers.next().unwrap())
+    }
+
     /// Retries, since the API can lag behind a node that has just started.
     async fn api(&self, method: Method, path: &str, body: Value) -> Value {
         eventually(&format!("{method} {path}"), async || {
