@@ -1,4 +1,10 @@
-//! The HTTP port: health, readiness and metrics.
+//! The HTTP port: `/healthz`, `/readyz`, `/metrics`, and the admin API under `/api/v1`.
+
+pub mod api;
+pub mod backup;
+mod server;
+mod text;
+mod token;
 
 use std::sync::Arc;
 
@@ -8,31 +14,37 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 
+pub use self::server::serve;
+pub use self::text::Text;
+pub use self::token::{Token, TokenError, TokenFlags};
 use crate::context::Context;
 use crate::intake::Entrances;
+use crate::store::StoreError;
 
+#[derive(Clone)]
 pub struct Admin {
     pub context: Arc<Context>,
     pub entrances: Arc<Entrances>,
 }
 
-pub fn router(admin: Admin) -> Router {
-    Router::new()
+pub async fn router(admin: Admin, token: Token) -> Result<Router, StoreError> {
+    Ok(Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
-        .with_state(Arc::new(admin))
+        .nest_service(api::PREFIX, api::router(admin.clone(), token).await?)
+        .with_state(admin))
 }
 
 /// Trouble in a vhost that only a client or the store has named must not take the others out of service.
-async fn readiness(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
+async fn readiness(State(admin): State<Admin>) -> (StatusCode, String) {
     match &admin.context.health.problems(|vhost| admin.entrances.plans.contains_key(vhost))[..] {
         [] => (StatusCode::OK, "ready\n".into()),
         problems => (StatusCode::SERVICE_UNAVAILABLE, problems.join("\n") + "\n"),
     }
 }
 
-async fn metrics(State(admin): State<Arc<Admin>>) -> Response {
+async fn metrics(State(admin): State<Admin>) -> Response {
     let Context { store, metrics, .. } = &*admin.context;
     let backlogs = store.backlogs().await.map_err(|error| error.to_string());
     match backlogs.and_then(|backlogs| metrics.render(&backlogs).map_err(|error| error.to_string())) {

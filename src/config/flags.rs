@@ -11,6 +11,7 @@ use clap::{Args, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
 use super::ConfigError;
+use crate::admin::TokenFlags;
 use crate::amqp::management::Management;
 use crate::amqp::tls::Identity;
 use crate::amqp::{Broker, BrokerSettings, Node};
@@ -98,6 +99,9 @@ pub struct RunFlags {
     /// Where to serve health, metrics, the admin API and the console
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9673")]
     pub http_listen: SocketAddr,
+
+    #[command(flatten)]
+    pub token: TokenFlags,
 
     /// Where to serve AMQP to applications written for the plugin, or "off" [default: 127.0.0.1:5673]
     #[arg(long, value_name = "ADDRESS")]

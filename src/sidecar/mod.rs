@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::vhosts::Vhosts;
-use crate::admin::{self, Admin};
+use crate::admin::{self, Admin, TokenError};
 use crate::clock::Clock;
 use crate::config::{Config, RunFlags};
 use crate::context::Context;
@@ -26,6 +26,8 @@ use crate::store::{Store, StoreError};
 pub enum RunError {
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Token(#[from] TokenError),
     #[error("cannot listen on {address}: {source}; choose another address with {flag}")]
     Listen { address: SocketAddr, flag: &'static str, source: io::Error },
 }
@@ -48,6 +50,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
         health: Health::default(),
     });
 
+    let token = flags.token.find_or_generate(&flags.data_dir)?;
     let http = listen("http", flags.http_listen, "--http-listen").await?;
     let tasks = TaskTracker::new();
     let entrances = Arc::new(Entrances::new(context.clone(), plans, tasks.clone(), stop.clone()));
@@ -58,7 +61,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
 
     // Health and metrics are served to the end, so that the drain can be watched.
     let http =
-        tokio::spawn(axum::serve(http, admin::router(Admin { context: context.clone(), entrances })).into_future());
+        tokio::spawn(admin::serve(http, admin::router(Admin { context: context.clone(), entrances }, token).await?));
     let served = tokio::select! {
         () = stop.cancelled() => Ok(()),
         () = release::drop_old_unroutable(&context, flags.unroutable_retention) => Ok(()),

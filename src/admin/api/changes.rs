@@ -1,0 +1,126 @@
+//! The endpoints that change messages, or their release.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+
+use super::error::ApiError;
+use super::model::{Outcome, Pause};
+use super::parameters::{APPROVE, DRY_RUN, TO};
+use super::query::{Query, names_messages};
+use super::{Api, reads, settle, view};
+use crate::clock::Millis;
+use crate::store::{self, Edit, Selector};
+use crate::topology::names;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Cancel,
+    Reschedule,
+    Release,
+    Purge,
+    Replay,
+    Drop,
+}
+
+impl Change {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Cancel => "/cancel",
+            Self::Reschedule => "/reschedule",
+            Self::Release => "/release",
+            Self::Purge => "/purge",
+            Self::Replay => "/parked/replay",
+            Self::Drop => "/parked/drop",
+        }
+    }
+
+    /// The state of the messages that it reaches; `None` for both.
+    pub fn state(self) -> Option<store::State> {
+        match self {
+            Self::Cancel => None,
+            Self::Reschedule | Self::Release | Self::Purge => Some(store::State::Pending),
+            Self::Replay | Self::Drop => Some(store::State::Parked),
+        }
+    }
+}
+
+type Result<T> = std::result::Result<T, ApiError>;
+
+pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -> Result<Json<Outcome>> {
+    let now = api.context.clock.now();
+    let mut selector = Selector { state: change.state(), ..query.selector(now)? };
+    let (dry_run, to) = (query.flag(&DRY_RUN)?, query.time(&TO, now)?);
+    let is_approved = query.flag(&APPROVE)? || dry_run || names_messages(&selector);
+    if change == Change::Cancel && !names_messages(&selector) {
+        let problem = "a cancel needs a key, id, message_id or correlation_id; to remove many messages, purge them";
+        return Err(ApiError::BadRequest(problem.into()));
+    } else if !is_approved {
+        let problem = "this can change many messages; count them with dry_run=true, or send approve=true";
+        return Err(ApiError::BadRequest(problem.into()));
+    }
+    if selector.id.is_none() {
+        selector.vhost.get_or_insert_with(|| api.context.broker.default_vhost().into());
+    }
+
+    let warning = unsettled(&api, &selector).await?;
+    let must_be_definite = names_messages(&selector) && change != Change::Purge && !dry_run;
+    if let Some(cause) = warning.clone().filter(|_| must_be_definite) {
+        return Err(ApiError::Unsettled(cause));
+    }
+    let due = to.or((change == Change::Release).then(|| api.context.clock.now().floor()));
+    let count = match (change, due) {
+        _ if dry_run => api.store().edit(&selector, Edit::Count).await?,
+        (_, Some(due)) => reschedule(&api, &selector, due).await?,
+        (Change::Replay, _) => api.store().edit(&selector, Edit::Replay).await?,
+        (Change::Drop, _) => api.store().edit(&selector, Edit::Drop).await?,
+        _ => api.store().edit(&selector, Edit::Cancel).await?,
+    };
+    if count == 0 {
+        api.confirm_absence(&selector).await?;
+    }
+    if !dry_run && !names_messages(&selector) {
+        let exchange = selector.exchange.as_deref().map(names::spelling);
+        tracing::info!(?change, vhost = selector.vhost, exchange, count, "changed messages in bulk");
+    }
+    Ok(Json(Outcome { count, vhost: selector.vhost, due: due.map(view::time), dry_run, warning }))
+}
+
+/// Why the ingress queue may still have selected messages, or deliver them again, if it may.
+async fn unsettled(api: &Api, selector: &Selector) -> Result<Option<String>> {
+    let vhost = match selector.id {
+        _ if selector.state == Some(store::State::Parked) => None,
+        Some(id) => {
+            let pending = reads::find(api, id, 0).await?.filter(|found| !found.message.is_parked());
+            pending.map(|found| found.message.fields().vhost.to_owned())
+        }
+        None => selector.vhost.clone(),
+    };
+    Ok(if let Some(vhost) = vhost { api.settle(Some(&vhost), settle::PATIENT).await.err() } else { None })
+}
+
+/// Also counts the messages that are already due at that time, so that a repeated request has the same answer.
+async fn reschedule(api: &Api, selector: &Selector, due: Millis) -> Result<u64> {
+    let already_there = Selector {
+        due_from: selector.due_from.max(Some(due)),
+        due_before: Some(selector.due_before.unwrap_or(Millis::MAX).min(due + 1)),
+        ..selector.clone()
+    };
+    let unmoved = api.store().edit(&already_there, Edit::Count).await?;
+    Ok(unmoved + api.store().edit(selector, Edit::Reschedule(due)).await?)
+}
+
+pub async fn pause<const PAUSED: bool>(State(api): State<Arc<Api>>, query: Query) -> Result<Json<Pause>> {
+    let selector = query.selector(api.context.clock.now())?;
+    let vhost = selector.vhost.unwrap_or_else(|| api.context.broker.default_vhost().into());
+    let exchange = selector.exchange.unwrap_or_default();
+    // A mistyped vhost would be served, and complained of, from then on.
+    if api.entrances.get(&vhost).is_none() && !api.store().vhosts().borrow().contains(&vhost) {
+        return Err(ApiError::NotFound(format!("this sidecar does not serve the vhost {vhost:?}")));
+    }
+    api.store().set_paused(&vhost, &exchange, PAUSED).await?;
+    let exchange = names::spelling(&exchange).to_owned();
+    tracing::info!(vhost, exchange, "release {}", if PAUSED { "paused" } else { "resumed" });
+    Ok(Json(Pause { vhost, exchange, paused: PAUSED }))
+}

@@ -1,0 +1,123 @@
+//! Export and import, both streamed.
+
+use std::io;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWriteExt, BufWriter};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::error::ApiError;
+use super::model::Imported;
+use super::parameters::FIRST_LINE;
+use super::query::Query;
+use super::{Api, settle};
+use crate::admin::backup;
+use crate::admin::server::STALL_TIMEOUT;
+use crate::message::Message;
+use crate::store::Budget;
+
+pub const JSON_LINES: &str = "application/jsonl";
+
+const EXPORT_CHUNK: usize = 64 << 10;
+/// Small enough for the store to take in a few milliseconds.
+const IMPORT_BATCH: Budget = Budget { messages: 1024, bytes: 512 << 10 };
+/// After a failure this much more is read: a client that is cut off while sending may miss the answer.
+const MAX_DRAINED: u64 = 16 << 20;
+
+type Result<T> = std::result::Result<T, ApiError>;
+
+/// A failure on the way breaks off the chunked body, so that a client cannot take a part for the whole.
+pub async fn export(State(api): State<Arc<Api>>, query: Query) -> Result<Response> {
+    let selector = query.selector(api.context.clock.now())?;
+    let turn = api.exports.clone().try_acquire_owned().map_err(|_| ApiError::Busy("export"))?;
+    if let Err(cause) = api.settle(selector.vhost.as_deref(), settle::BRIEF).await {
+        tracing::warn!(cause, "exporting only what is stored");
+    }
+    let mut batches = api.store().export().await?;
+    let (writer, reader) = tokio::io::duplex(EXPORT_CHUNK);
+    let writing = tokio::spawn(async move {
+        let (_turn, mut out) = (turn, BufWriter::with_capacity(EXPORT_CHUNK, writer));
+        while let Some(batch) = batches.next().await {
+            let batch =
+                batch.inspect_err(|error| tracing::error!(%error, "an export failed")).map_err(io::Error::other)?;
+            for message in batch.iter().map(Message::fields).filter(|message| selector.matches(message)) {
+                backup::write_line(&message, &mut out).await?;
+            }
+        }
+        out.flush().await
+    });
+    let failure = stream::once(async { writing.await? }).try_filter_map(async |()| Ok(None));
+    let body = Body::from_stream(ReaderStream::with_capacity(reader, EXPORT_CHUNK).chain(failure));
+    Ok(([(header::CONTENT_TYPE, JSON_LINES)], body).into_response())
+}
+
+pub async fn import(State(api): State<Arc<Api>>, query: Query, body: Body) -> Result<Json<Imported>> {
+    let next_number = query.number(&FIRST_LINE)?;
+    let chunks = tokio_stream::StreamExt::timeout(body.into_data_stream(), STALL_TIMEOUT);
+    let input = StreamReader::new(Box::pin(chunks.map(|chunk| chunk?.map_err(io::Error::other))));
+    let mut lines = Lines { input, next_number, failure: None };
+    let imported = store_all(&api, &mut lines).await;
+    let _ = tokio::io::copy(&mut lines.input.take(MAX_DRAINED), &mut tokio::io::sink()).await;
+    imported.map(Json)
+}
+
+async fn store_all(api: &Api, lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Result<Imported> {
+    let _turn = api.imports.try_acquire().map_err(|_| ApiError::Busy("import"))?;
+    let (mut total, mut batch) = (Imported::default(), lines.next_batch(api).await);
+    while !batch.is_empty() {
+        let offered = batch.len() as u64;
+        total.warning = api.claim_keys(&batch).await.or(total.warning);
+        let added;
+        (added, batch) = tokio::join!(biased; store(api, batch), lines.next_batch(api));
+        let added = added?;
+        total.imported += added;
+        total.skipped += offered - added;
+    }
+    lines.failure.take().map_or(Ok(total), Err)
+}
+
+/// Fails where the store would wait for disk space, for who knows how long.
+async fn store(api: &Api, batch: Vec<Message>) -> Result<u64> {
+    let mut blocked = api.store().blocked();
+    let cause = async { blocked.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()) };
+    tokio::select! {
+        added = api.store().import(batch) => Ok(added?),
+        Some(cause) = cause => Err(ApiError::Blocked(cause)),
+    }
+}
+
+struct Lines<R> {
+    input: R,
+    next_number: u64,
+    /// What ended the reading early.
+    failure: Option<ApiError>,
+}
+
+impl<R: AsyncBufRead + Unpin> Lines<R> {
+    /// Empty at the end, and after a failure.
+    async fn next_batch(&mut self, api: &Api) -> Vec<Message> {
+        let (mut batch, mut budget, mut line) = (Vec::new(), IMPORT_BATCH, Vec::new());
+        let now = api.context.clock.now().floor();
+        while !budget.is_spent() && self.failure.is_none() {
+            line.clear();
+            let number = self.next_number;
+            let parsed = match backup::read_line(&mut self.input, &mut line).await {
+                Ok(false) => break,
+                Ok(true) => backup::parse_line(&line, now).map_err(|problem| ApiError::BadLine { number, problem }),
+                Err(error) => Err(ApiError::BadRequest(format!("the body broke off in line {number}: {error}"))),
+            };
+            self.next_number += 1;
+            match parsed {
+                Ok(message) => batch.extend(message.inspect(|message| budget.spend(message.size()))),
+                Err(failure) => self.failure = Some(failure),
+            }
+        }
+        batch
+    }
+}
