@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
 
+use crate::amqp::management::Management;
 use crate::amqp::{Broker, BrokerError};
 use crate::clock::Clock;
 use crate::message::Ids;
@@ -16,6 +17,7 @@ pub struct Context {
     /// This sidecar's name among others.
     pub instance: String,
     pub broker: Broker,
+    pub management: Option<Management>,
     pub store: Arc<dyn Store>,
     pub clock: Clock,
     pub ids: Ids,

@@ -177,6 +177,7 @@ pub struct Queue {
     #[serde(rename = "type")]
     pub kind: String,
     pub exclusive: bool,
+    pub auto_delete: bool,
     #[serde(deserialize_with = "table")]
     pub arguments: Table,
     /// What its policy and its operator policy say together.

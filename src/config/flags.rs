@@ -15,7 +15,7 @@ use crate::admin::TokenFlags;
 use crate::amqp::management::Management;
 use crate::amqp::tls::Identity;
 use crate::amqp::{Broker, BrokerSettings, Node};
-use crate::topology::DelayedExchange;
+use crate::topology::{DelayedExchange, QueueName};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Broker")]
@@ -87,6 +87,12 @@ pub struct RunFlags {
     /// Open the front holdover.to.NAME to publishers. With a type, also declare the exchange. Can be repeated
     #[arg(long, value_name = "NAME[:TYPE]")]
     pub delayed_exchange: Vec<DelayedExchange>,
+
+    /// Take over a TTL queue. It will look empty, so cancel with `holdover cancel`, no longer by basic.get or a purge.
+    /// Each message is then dead-lettered at its own time. Needs --management-url, or the queue's settings in the
+    /// config file. Can be repeated
+    #[arg(long, value_name = "QUEUE")]
+    pub adopt_queue: Vec<QueueName>,
 
     /// Where messages are kept
     #[arg(long, value_name = "DIR", default_value = "holdover-data")]

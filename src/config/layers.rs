@@ -11,7 +11,7 @@ use clap::{Arg, ArgAction, Command};
 use serde::Deserialize;
 
 use super::ConfigError;
-use crate::topology::{ExchangeSettings, Plan};
+use crate::topology::{ExchangeSettings, Plan, QueueSettings};
 
 /// Flags of other commands that are settings. The rest, such as what to cancel, must be typed each time.
 const CLIENT_SETTINGS: [&str; 3] = ["url", "vhost", "output"];
@@ -23,6 +23,8 @@ pub struct Tables {
     pub vhost: BTreeMap<String, Plan>,
     /// Of the default vhost.
     pub exchange: BTreeMap<String, ExchangeSettings>,
+    /// Of the default vhost.
+    pub queue: BTreeMap<String, QueueSettings>,
     #[serde(flatten)]
     flags: toml::Table,
 }

@@ -11,7 +11,7 @@ pub use flags::{BrokerFlags, Listen, LogFormat, ManagementFlags, RunFlags};
 pub use layers::{Tables, layer};
 
 use crate::amqp::Broker;
-use crate::amqp::management::ManagementError;
+use crate::amqp::management::{Management, ManagementError};
 use crate::amqp::tls::TlsError;
 use crate::topology::Plan;
 
@@ -33,6 +33,7 @@ pub enum ConfigError {
 pub struct Config {
     pub flags: RunFlags,
     pub broker: Broker,
+    pub management: Option<Management>,
     /// By vhost. The default vhost is always among them.
     pub plans: BTreeMap<String, Plan>,
 }
@@ -44,12 +45,23 @@ impl Config {
         let plan = plans.entry(broker.default_vhost().into()).or_default();
         plan.delayed_exchange.extend(flags.delayed_exchange.iter().cloned());
         plan.exchange.extend(tables.exchange);
+        plan.adopt_queue.extend(flags.adopt_queue.iter().cloned());
+        plan.queue.extend(tables.queue);
         if let Some(vhost) = plans.keys().find(|vhost| vhost.len() > crate::codec::SHORT_MAX) {
             return Err(ConfigError::Invalid {
                 setting: format!("vhost {vhost:?}"),
                 problem: "it is longer than 255 bytes".into(),
             });
         }
-        Ok(Self { flags, broker, plans })
+        let management = flags.management.management(&flags.broker)?;
+        let mut adopted = plans.values().flat_map(|plan| plan.adopt_queue.iter().map(move |queue| (plan, &queue.0)));
+        if let Some((_, queue)) =
+            adopted.find(|(plan, queue)| management.is_none() && plan.dead_lettering(queue).is_none())
+        {
+            let problem = "AMQP does not show a queue's settings; give --management-url, or dead_letter_exchange \
+                           in that queue's table of the config file";
+            return Err(ConfigError::Invalid { setting: format!("--adopt-queue {queue:?}"), problem: problem.into() });
+        }
+        Ok(Self { flags, broker, management, plans })
     }
 }

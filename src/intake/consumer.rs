@@ -8,6 +8,7 @@ use futures_util::future::{BoxFuture, OptionFuture};
 use tokio_util::sync::CancellationToken;
 
 use crate::amqp::content::Content;
+use crate::amqp::frame::Frame;
 use crate::amqp::method::{self, Confirm, Deliver, Method};
 use crate::amqp::protocol::{AMQPClass, basic, queue};
 use crate::amqp::{BrokerError, Event, Link};
@@ -27,6 +28,20 @@ const LAST_WRITE: Duration = Duration::from_secs(1);
 pub trait Rule: Send {
     /// Adds what a delivery asks for to `batch`. One that cannot be held must be parked, since it is acknowledged.
     fn take(&mut self, deliver: Deliver<'_>, content: &Content, batch: &mut Batch);
+
+    /// Waits until the rule has something to ask the broker on the consumer's own channel. Cancel safe.
+    fn question(&mut self) -> impl Future<Output = AMQPClass> + Send {
+        std::future::pending()
+    }
+
+    /// Takes the answer to a [`Rule::question`], in its place among the deliveries.
+    fn answer(&mut self, _frame: &Frame, _batch: &mut Batch) {}
+}
+
+/// Asks a queue how many messages and consumers it has.
+pub fn ask_for_counts(queue: &str) -> AMQPClass {
+    let ask = queue::Declare { queue: crate::codec::clip(queue).into(), passive: true, ..Default::default() };
+    AMQPClass::Queue(queue::AMQPMethod::Declare(ask))
 }
 
 pub type Watcher = Box<dyn FnOnce() + Send>;
@@ -90,7 +105,7 @@ async fn store(
     if operations.iter().any(|operation| operation.message.has_key()) {
         role = ownership.claim().await?;
     }
-    if role.takes_from_queues() {
+    if role.takes_from_queues() && !operations.is_empty() {
         context.store.write(operations).await?;
     }
     Ok(role.takes_from_queues())
@@ -115,7 +130,7 @@ impl<'a> Consumer<'a> {
     ) -> Result<(), TaskError> {
         let (mut blocked, mut is_first) = (context.store.blocked(), true);
         loop {
-            if self.writing.is_none() && self.next.last_tag.is_some() {
+            if self.writing.is_none() && (self.next.last_tag.is_some() || !self.next.watchers.is_empty()) {
                 let mut batch = std::mem::take(&mut self.next);
                 let write = store(context, ownership, std::mem::take(&mut batch.operations), is_first);
                 (self.writing, is_first) = (Some((write.boxed(), batch)), false);
@@ -130,6 +145,7 @@ impl<'a> Consumer<'a> {
                 () = stop.cancelled() => return Ok(()),
                 () = async { drop(blocked.wait_for(Option::is_some).await) } => return Ok(()),
                 () = ownership.wait_for(|role| !role.takes_from_queues()) => return Ok(()),
+                question = rule.question() => self.link.outbox().method(CHANNEL, question).map_err(BrokerError::from)?,
                 event = self.link.next(), if self.next.bytes < BATCH_BYTES => {
                     self.handle(event?, rule)?;
                     while let Some(event) = self.link.try_next()? {
@@ -156,17 +172,20 @@ impl<'a> Consumer<'a> {
             Event::Method(frame) if frame.method_id() == Some(method::QOS_OK) => {
                 self.unanswered.pop_front().into_iter().flatten().for_each(|watcher| watcher());
             }
-            _ => {}
+            Event::Method(frame) => rule.answer(&frame, &mut self.next),
+            Event::Confirm(..) => {}
         }
         Ok(())
     }
 
     /// Acknowledges the batch that was being written if it is stored, and says whether it is.
     fn acknowledge(&mut self, written: Result<bool, TaskError>) -> Result<bool, TaskError> {
-        let (Some((_, Batch { watchers, last_tag: Some(tag), .. })), true) = (self.writing.take(), written?) else {
+        let (Some((_, Batch { watchers, last_tag, .. })), true) = (self.writing.take(), written?) else {
             return Ok(false);
         };
-        self.link.outbox().confirm(CHANNEL, Confirm { tag, multiple: true, ack: true });
+        if let Some(tag) = last_tag {
+            self.link.outbox().confirm(CHANNEL, Confirm { tag, multiple: true, ack: true });
+        }
         if !watchers.is_empty() {
             // Changes nothing, but is answered only after the acknowledgement has been passed on.
             let qos = basic::AMQPMethod::Qos(basic::Qos { prefetch_count: PREFETCH, global: false });
@@ -184,11 +203,7 @@ impl<'a> Consumer<'a> {
             self.acknowledge(written.unwrap_or(Ok(false)))?;
         }
         // A quorum queue takes acknowledgements in the background. Asking it something lets them arrive first.
-        let ask = queue::Declare { queue: crate::codec::clip(self.queue).into(), passive: true, ..Default::default() };
-        self.link
-            .outbox()
-            .method(CHANNEL, AMQPClass::Queue(queue::AMQPMethod::Declare(ask)))
-            .map_err(BrokerError::from)?;
+        self.link.outbox().method(CHANNEL, ask_for_counts(self.queue)).map_err(BrokerError::from)?;
         self.link.close_channel(CHANNEL).await?;
         self.link.close().await;
         Ok(())

@@ -1,7 +1,9 @@
 //! The ways in. Each turns what it receives into operations on the store, and acknowledges once they are durable.
 
+mod adopted;
 mod consumer;
 mod entrance;
 pub mod ingress;
+mod parking;
 
 pub use entrance::{Entrance, Entrances};

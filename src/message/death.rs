@@ -1,5 +1,8 @@
 //! The headers in which the broker records dead-lettering.
 
+mod expiry;
+
+pub use self::expiry::{Cycle, Expiry};
 use super::properties::{Properties, Property};
 use super::table::{self, Entry, Table, Value};
 

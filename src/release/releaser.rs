@@ -197,14 +197,14 @@ impl<'a> Releaser<'a> {
         next_due.into_iter().chain(next_retry).min().unwrap_or(LONGEST_SLEEP).max(next_turn).min(LONGEST_SLEEP)
     }
 
-    /// Lets earlier cancels through the ingress queue, then seals the messages that are left.
+    /// Lets earlier cancels through the queues, then seals the messages that are left.
     fn check(&self, keyed: Vec<Message>) -> BoxFuture<'a, Option<Vec<bool>>> {
-        let (ingress, schedule) = (&self.entrance.ingress, self.schedule.clone());
+        let (entrance, schedule) = (self.entrance, self.schedule.clone());
         let check = async move {
             if keyed.is_empty() {
                 return Some(Vec::new());
             }
-            ingress.barrier().await.ok()?;
+            entrance.barrier(&keyed).await.ok()?;
             schedule.seal(&keyed).await.ok()
         };
         tokio::time::timeout(BARRIER_TIMEOUT, check).map(|checked| checked.ok().flatten()).boxed()

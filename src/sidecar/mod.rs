@@ -34,7 +34,7 @@ pub enum RunError {
 
 /// Runs until `stop` is cancelled.
 pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Result<(), RunError> {
-    let Config { flags, broker, plans } = config;
+    let Config { flags, broker, management, plans } = config;
     let metrics = Arc::new(Metrics::default());
     let store = open_store(&flags, metrics.clone())?;
     metrics.store_shared.set(store.is_shared().into());
@@ -43,6 +43,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
     let context = Arc::new(Context {
         instance,
         broker,
+        management,
         store,
         clock,
         ids: Ids::new(rand::random()),

@@ -57,6 +57,12 @@ impl Check {
         self.set(Some(problem));
     }
 
+    /// From now on this task's problems are logged, but leave Holdover ready.
+    pub fn detach(&mut self) {
+        self.set(None);
+        self.health = Health::default();
+    }
+
     fn set(&self, problem: Option<String>) {
         self.health.0.send_modify(|problems| match problem {
             Some(problem) => drop(problems.insert(self.name.clone(), problem)),

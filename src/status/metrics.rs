@@ -156,6 +156,12 @@ impl Metrics {
         series.clone()
     }
 
+    /// The gauge of a configured queue. To be asked for once.
+    pub fn queue_adopted(&self, vhost: &str, queue: &str) -> IntGauge {
+        let opts = Opts::new("holdover_queue_adopted", "1 while this sidecar consumes a queue named by --adopt-queue.");
+        register(&self.registry, IntGauge::with_opts(opts.const_label("vhost", vhost).const_label("queue", queue)))
+    }
+
     /// Drops the series of a vhost that is no longer served.
     pub fn forget_vhost(&self, vhost: &str) {
         let _ = self.broker_connected.remove_label_values(&[vhost]);

@@ -13,7 +13,9 @@ mod keeper;
 pub mod names;
 mod ownership;
 mod plan;
+mod ttl_queue;
 
 pub use keeper::Topology;
 pub use ownership::{Ownership, Role};
 pub use plan::{DelayedExchange, ExchangeSettings, Plan};
+pub use ttl_queue::{DeadLettering, QueueName, QueueSettings, Unadoptable};

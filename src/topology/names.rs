@@ -12,6 +12,8 @@ pub const EXPIRED: &str = "holdover.expired";
 pub const RELAY: &str = "holdover.relay";
 /// The exchange by which a sidecar tells another that its marker has come through the ingress queue.
 pub const ANSWERS: &str = "holdover.answers";
+/// The exchange, and the start of the queues' names, by which sidecars share out adopted queues.
+pub const ADOPTED: &str = "holdover.adopted";
 /// How people write the default exchange, whose name on the wire is empty.
 pub const DEFAULT_EXCHANGE: &str = "amq.default";
 

@@ -1,11 +1,12 @@
 //! What the configuration asks for in one vhost.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
 
 use serde::Deserialize;
 
 use super::names::{self, Undelayable};
+use super::{DeadLettering, QueueName, QueueSettings};
 use crate::message::delay::KeyFrom;
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -14,6 +15,8 @@ pub struct Plan {
     pub delayed_exchange: Vec<DelayedExchange>,
     /// By the spelling of the exchange's name.
     pub exchange: BTreeMap<String, ExchangeSettings>,
+    pub adopt_queue: BTreeSet<QueueName>,
+    pub queue: BTreeMap<String, QueueSettings>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -25,6 +28,11 @@ pub struct ExchangeSettings {
 impl Plan {
     pub fn key_from(&self, exchange: &str) -> Option<KeyFrom> {
         self.exchange.get(names::spelling(exchange))?.key_from
+    }
+
+    /// What the config file says of a queue, in place of the management API.
+    pub fn dead_lettering(&self, queue: &str) -> Option<&DeadLettering> {
+        self.queue.get(queue)?.dead_lettering.as_ref()
     }
 }
 

@@ -15,7 +15,7 @@ use lapin::types::FieldTable;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use self::broker_clock::BrokerClock;
+pub(super) use self::broker_clock::BrokerClock;
 pub use self::courier::Courier;
 use self::courier::Errand;
 use self::markers::{Markers, Token};

@@ -1,7 +1,7 @@
 //! What a delivery from the ingress queue means. Its destination comes from the broker, never from a header.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::Ingress;
 use super::parcel::Parcel;
@@ -10,14 +10,12 @@ use crate::amqp::method::Deliver;
 use crate::codec::Malformed;
 use crate::context::Context;
 use crate::intake::consumer::{Batch, Rule};
+use crate::intake::parking::ParkingLog;
 use crate::message::admit::Arrival;
 use crate::message::delay::{Refusal, Request};
 use crate::message::properties::Properties;
 use crate::message::{Fields, Message, Operation, death};
 use crate::topology::{Topology, names};
-
-/// A flood of bad messages must not become a flood of log lines; the metrics have the numbers.
-const LOG_LINES_PER_SECOND: u32 = 20;
 
 /// Why a delivery is parked.
 #[derive(Debug, thiserror::Error)]
@@ -37,8 +35,7 @@ pub struct IngressRule<'a> {
     topology: &'a Topology,
     ingress: &'a Ingress,
     open_fronts: HashSet<&'a str>,
-    /// When the current second began, and how many messages were parked in it.
-    parked: (Instant, u32),
+    parking: ParkingLog,
 }
 
 impl Rule for IngressRule<'_> {
@@ -68,7 +65,7 @@ impl Rule for IngressRule<'_> {
             Err(Unfit::NoOpenFront)
         };
         if let Err(unfit) = taken {
-            self.log(&arrival, &unfit);
+            self.parking.note(&arrival, &unfit);
             batch.operations.push(arrival.park(properties, &unfit.to_string(), &self.context.ids));
         }
     }
@@ -77,19 +74,7 @@ impl Rule for IngressRule<'_> {
 impl<'a> IngressRule<'a> {
     pub fn new(context: &'a Context, topology: &'a Topology, ingress: &'a Ingress) -> Self {
         let open_fronts = topology.plan.delayed_exchange.iter().map(|exchange| exchange.front.as_str()).collect();
-        Self { context, topology, ingress, open_fronts, parked: (Instant::now(), 0) }
-    }
-
-    fn log(&mut self, arrival: &Arrival<'_>, why: &Unfit) {
-        if self.parked.0.elapsed() >= Duration::from_secs(1) {
-            self.parked = (Instant::now(), 0);
-        }
-        self.parked.1 += 1;
-        if self.parked.1 <= LOG_LINES_PER_SECOND {
-            let Arrival { vhost, exchange, .. } = arrival;
-            let routing_key = &*String::from_utf8_lossy(arrival.routing_key);
-            tracing::warn!(vhost, exchange, routing_key, %why, "a message cannot be held, and is parked");
-        }
+        Self { context, topology, ingress, open_fronts, parking: ParkingLog::default() }
     }
 
     fn hold(&self, arrival: &Arrival<'_>, properties: &[u8], has_expired: bool) -> Result<Operation, Unfit> {

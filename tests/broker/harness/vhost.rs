@@ -107,7 +107,7 @@ impl Vhost {
     }
 
     /// Retries, since the API can lag behind a node that has just started.
-    async fn api(&self, method: Method, path: &str, body: Value) -> Value {
+    pub async fn api(&self, method: Method, path: &str, body: Value) -> Value {
         eventually(&format!("{method} {path}"), async || {
             let response = request(self.ports, method.clone(), path).json(&body).send();
             let response = response.await.map_err(|error| error.to_string())?;

@@ -1,0 +1,52 @@
+//! Cancelling what went into an adopted queue.
+
+use super::*;
+
+/// More than Holdover takes from a queue at once.
+const BACKLOG: usize = 3000;
+
+fn keyed(app: &App) -> Settings {
+    app.adopting(WAIT).set("config", &scratch_file("[queue.wait]\nkey_from = 'correlation_id'"))
+}
+
+fn order(id: &str, ttl: i64) -> Message {
+    expiring(id, ttl).with(|properties| properties.with_correlation_id(id.into()))
+}
+
+fn cancel(id: &str) -> Message {
+    waiting("cancel").header("x-delay-key", text(id)).header("x-delay-action", text("cancel"))
+}
+
+fn backlog() -> impl Iterator<Item = Message> {
+    (0..BACKLOG).map(|_| expiring("backlog", HOUR))
+}
+
+#[tokio::test]
+async fn a_key_replaces_and_a_cancel_right_behind_its_schedule_wins() {
+    let mut app = App::waiting().await;
+    let holdover = keyed(&app).start().await;
+    app.client.send_all([order("paid", 2000), cancel("paid"), order("unpaid", HOUR), order("unpaid", 2100)]).await;
+    app.inbox.expect("unpaid").await;
+    holdover.wait_for(PENDING, 0).await;
+    holdover.wait_for(RELEASED, 1).await;
+}
+
+#[tokio::test]
+async fn a_cancel_sent_while_holdover_is_down_wins_from_behind_a_backlog() {
+    for kind in ["classic", "quorum"] {
+        let mut app = App::new().await;
+        app.client.declare_queue(WAIT, dead_lettering([("x-queue-type", text(kind))])).await;
+        let settings = keyed(&app);
+        let mut holdover = settings.start().await;
+        app.client.send_all([order("paid", 3000), order("unpaid", 3000)]).await;
+        holdover.wait_for(PENDING, 2).await;
+        let overdue = now_ms() + 3000;
+        holdover.stop().await;
+
+        app.client.send_all(backlog().chain([cancel("paid")])).await;
+        wait_until(overdue).await;
+        let _holdover = settings.start().await;
+        // They have one destination, so the other would have come first.
+        app.inbox.expect("unpaid").await;
+    }
+}
