@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -15,6 +14,7 @@ use crate::admin::TokenFlags;
 use crate::amqp::management::Management;
 use crate::amqp::tls::Identity;
 use crate::amqp::{Broker, BrokerSettings, Node};
+use crate::intake::proxy::PortFlags;
 use crate::topology::{DelayedExchange, QueueName};
 
 #[derive(Args, Clone)]
@@ -109,10 +109,6 @@ pub struct RunFlags {
     #[command(flatten)]
     pub token: TokenFlags,
 
-    /// Where to serve AMQP to applications written for the plugin, or "off" [default: 127.0.0.1:5673]
-    #[arg(long, value_name = "ADDRESS")]
-    pub proxy_listen: Option<Listen>,
-
     /// Release at most this many messages a second [default: no limit]
     #[arg(long, value_name = "COUNT")]
     pub max_release_rate: Option<NonZeroU32>,
@@ -142,6 +138,9 @@ pub struct RunFlags {
     pub log_level: LevelFilter,
 
     #[command(flatten)]
+    pub port: PortFlags,
+
+    #[command(flatten)]
     pub broker: BrokerFlags,
 
     #[command(flatten)]
@@ -152,21 +151,4 @@ pub struct RunFlags {
 pub enum LogFormat {
     Text,
     Json,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Listen {
-    Off,
-    On(SocketAddr),
-}
-
-impl FromStr for Listen {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "off" => Ok(Self::Off),
-            _ => text.parse().map(Self::On).map_err(|_| "expected an address such as 0.0.0.0:5673, or \"off\""),
-        }
-    }
 }

@@ -7,7 +7,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
-pub use flags::{BrokerFlags, Listen, LogFormat, ManagementFlags, RunFlags};
+use tokio_rustls::TlsAcceptor;
+
+pub use flags::{BrokerFlags, LogFormat, ManagementFlags, RunFlags};
 pub use layers::{Tables, layer};
 
 use crate::amqp::Broker;
@@ -34,6 +36,7 @@ pub struct Config {
     pub flags: RunFlags,
     pub broker: Broker,
     pub management: Option<Management>,
+    pub port_tls: Option<TlsAcceptor>,
     /// By vhost. The default vhost is always among them.
     pub plans: BTreeMap<String, Plan>,
 }
@@ -62,6 +65,6 @@ impl Config {
                            in that queue's table of the config file";
             return Err(ConfigError::Invalid { setting: format!("--adopt-queue {queue:?}"), problem: problem.into() });
         }
-        Ok(Self { flags, broker, management, plans })
+        Ok(Self { port_tls: flags.port.tls()?, flags, broker, management, plans })
     }
 }

@@ -9,6 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::adopted::Adoption;
 use super::ingress::Ingress;
+use super::inlets::Inlets;
 use crate::context::{Context, TaskError};
 use crate::message::Message;
 use crate::topology::{Ownership, Plan, Topology};
@@ -17,6 +18,7 @@ pub struct Entrance {
     pub topology: Topology,
     pub ingress: Ingress,
     adoptions: Vec<Adoption>,
+    pub inlets: Inlets,
     /// Ends this vhost's tasks.
     pub stop: CancellationToken,
 }
@@ -77,7 +79,13 @@ impl Entrances {
         let (ingress, courier) = Ingress::new();
         let (adoptions, duties): (Vec<_>, Vec<_>) =
             topology.plan.adopt_queue.iter().map(|queue| Adoption::new(&queue.0, vhost, &self.context.health)).unzip();
-        let entrance = Arc::new(Entrance { topology, ingress, adoptions, stop: self.stop.child_token() });
+        let entrance = Arc::new(Entrance {
+            topology,
+            ingress,
+            adoptions,
+            inlets: Inlets::default(),
+            stop: self.stop.child_token(),
+        });
         let (context, served) = (self.context.clone(), entrance.clone());
         let [topology_check, ingress_check] = ["topology", "ingress"].map(|task| context.health.check(vhost, task));
         let delayed = entrance.topology.plan.delayed_exchange.iter();
@@ -85,13 +93,14 @@ impl Entrances {
         self.tasks.spawn(async move {
             // Exported from zero, or Prometheus would miss the increase that the first messages make.
             let _series = series;
-            let Entrance { topology, ingress, adoptions, stop } = &*served;
+            let Entrance { topology, ingress, adoptions, inlets, stop } = &*served;
             let adopted = adoptions.iter().zip(duties);
             tokio::join!(
                 topology.keep(&context, topology_check, stop),
                 stop.run_until_cancelled(Ownership::new(&context, topology).follow()),
                 ingress.consume(&context, topology, ingress_check, stop),
                 join_all(adopted.map(|(adoption, duties)| adoption.run(&context, topology, duties, stop))),
+                inlets.run(&context, topology, stop),
                 stop.run_until_cancelled(courier.run(&context, topology)),
             );
         });

@@ -4,6 +4,8 @@ mod adopted;
 mod consumer;
 mod entrance;
 pub mod ingress;
+mod inlets;
 mod parking;
+pub mod proxy;
 
 pub use entrance::{Entrance, Entrances};

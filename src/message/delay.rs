@@ -112,11 +112,6 @@ impl<'a> Request<'a> {
     }
 }
 
-/// Whether any header could make a message Holdover's. Cheaper than reading them, and never refuses.
-pub fn is_mentioned(headers: Table<'_>) -> bool {
-    find(headers).iter().any(Option::is_some)
-}
-
 fn find(headers: Table<'_>) -> [Option<Entry<'_>>; 5] {
     let mut found = [None; 5];
     for entry in headers.entries().filter(|entry| entry.value.tag != b'V') {

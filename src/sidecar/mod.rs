@@ -16,6 +16,7 @@ use crate::clock::Clock;
 use crate::config::{Config, RunFlags};
 use crate::context::Context;
 use crate::intake::Entrances;
+use crate::intake::proxy::{Listen, Port, PortFlags};
 use crate::message::Ids;
 use crate::release::{self, Pace};
 use crate::status::{Health, Metrics};
@@ -34,7 +35,7 @@ pub enum RunError {
 
 /// Runs until `stop` is cancelled.
 pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Result<(), RunError> {
-    let Config { flags, broker, management, plans } = config;
+    let Config { flags, broker, management, port_tls, plans } = config;
     let metrics = Arc::new(Metrics::default());
     let store = open_store(&flags, metrics.clone())?;
     metrics.store_shared.set(store.is_shared().into());
@@ -53,12 +54,17 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
 
     let token = flags.token.find_or_generate(&flags.data_dir)?;
     let http = listen("http", flags.http_listen, "--http-listen").await?;
+    let amqp = listen_for_clients(&flags).await?;
     let tasks = TaskTracker::new();
     let entrances = Arc::new(Entrances::new(context.clone(), plans, tasks.clone(), stop.clone()));
     let release =
         release::Settings { redeclare_grace: flags.redeclare_grace, pace: Arc::new(Pace::new(flags.max_release_rate)) };
     let mut vhosts = Vhosts::new(context.clone(), entrances.clone(), release, tasks.clone());
     vhosts.start_missing().await?;
+    if let Some(listener) = amqp {
+        let port = Port::new(context.clone(), entrances.clone(), flags.port.clone(), port_tls, stop.clone());
+        tasks.spawn(port.serve(listener, tasks.clone()));
+    }
 
     // Health and metrics are served to the end, so that the drain can be watched.
     let http =
@@ -100,6 +106,18 @@ async fn instance_name(flags: &RunFlags, store: &dyn Store) -> Result<String, St
         store.set_note("instance", Some(&name)).await?;
     }
     Ok(name)
+}
+
+async fn listen_for_clients(flags: &RunFlags) -> Result<Option<TcpListener>, RunError> {
+    match flags.port.proxy_listen {
+        Some(Listen::Off) => Ok(None),
+        Some(Listen::On(address)) => listen("amqp", address, "--proxy-listen").await.map(Some),
+        // Whoever has not asked for the port should not be stopped by it: a second broker node often has that address.
+        None => {
+            let listening = listen("amqp", PortFlags::DEFAULT_ADDRESS, "--proxy-listen").await;
+            Ok(listening.inspect_err(|error| tracing::warn!(%error, "running without the AMQP port")).ok())
+        }
+    }
 }
 
 async fn listen(service: &str, address: SocketAddr, flag: &'static str) -> Result<TcpListener, RunError> {

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
-use prometheus::{GaugeVec, Histogram, HistogramOpts, IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+};
 
 /// Temporary exchanges come and go, so the series of one that is unused for this long are dropped.
 const IDLE_SERIES: Duration = Duration::from_secs(15 * 60);
@@ -82,6 +84,35 @@ impl ExchangeSeries {
     }
 }
 
+#[derive(Debug)]
+pub struct ProxySeries {
+    pub connections: IntGauge,
+    pub buffered_bytes: IntGauge,
+    pub held: IntCounter,
+    pub forwarded: IntCounter,
+    pub refused: IntCounter,
+    pub undelayed: IntCounter,
+}
+
+impl ProxySeries {
+    fn new(registry: &Registry) -> Self {
+        let gauge = |name, help| register(registry, IntGauge::new(name, help));
+        let publishes = Opts::new("holdover_proxy_publishes_total", "Publishes on the AMQP port.");
+        let publishes = register(registry, IntCounterVec::new(publishes, &["outcome"]));
+        let [held, forwarded, refused] = ["held", "forwarded", "refused"].map(|it| publishes.with_label_values(&[it]));
+        let undelayed =
+            IntCounter::new("holdover_proxy_undelayed_total", "Publishes with a delay to a plain exchange.");
+        Self {
+            connections: gauge("holdover_proxy_connections", "Clients of the AMQP port."),
+            buffered_bytes: gauge("holdover_proxy_buffered_bytes", "Held messages that are not yet stored."),
+            undelayed: register(registry, undelayed),
+            held,
+            forwarded,
+            refused,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 struct Exchanges {
     series: BTreeMap<(String, String), (Arc<ExchangeSeries>, Instant)>,
@@ -101,6 +132,7 @@ pub struct Metrics {
     pub store_bytes: IntGauge,
     pub free_disk_bytes: IntGauge,
     pub commit_seconds: Histogram,
+    pub proxy: ProxySeries,
 }
 
 fn register<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
@@ -130,6 +162,7 @@ impl Default for Metrics {
             store_bytes: gauge("holdover_store_bytes", "Disk space that the store occupies."),
             free_disk_bytes: gauge("holdover_disk_free_bytes", "Free space on the data folder's disk."),
             commit_seconds: register(&registry, Histogram::with_opts(commits.buckets(COMMIT_BUCKETS.into()))),
+            proxy: ProxySeries::new(&registry),
             exchanges: Mutex::default(),
             registry,
         }

@@ -177,7 +177,7 @@ impl Topology {
 
     /// RabbitMQ 3 cannot word "not found" for a name that is not ASCII, and the connection does not survive its
     /// attempt. So such a name is asked about on a connection that can be spared.
-    async fn exists(&self, broker: &Broker, control: &Control, exchange: &str) -> Result<bool, BrokerError> {
+    pub async fn exists(&self, broker: &Broker, control: &Control, exchange: &str) -> Result<bool, BrokerError> {
         if exchange.is_ascii() {
             return control.exchange_exists(exchange).await;
         }

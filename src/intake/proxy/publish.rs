@@ -1,0 +1,285 @@
+//! Decides whether a publish is forwarded, held or refused, and takes in the held ones.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+
+use super::allowance::{MAX_MESSAGE, PER_CONNECTION};
+use super::channel::Publishing;
+use super::connection::{Connection, End};
+use super::verdicts::Shape;
+use crate::amqp::Closed;
+use crate::amqp::content::{Assembler, Content};
+use crate::amqp::frame::{self, Frame, Outbox};
+use crate::amqp::method::{self, Method, Publish};
+use crate::amqp::probe::{Probe, Questions};
+use crate::codec::Malformed;
+use crate::message::admit::Arrival;
+use crate::message::delay::{KeyFrom, Refusal, Request};
+use crate::message::properties::{Properties, Property};
+use crate::message::{Operation, table};
+use crate::topology::names;
+
+const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
+/// How many of the publishes that wait behind one are asked about together with it.
+const ASK_AHEAD: usize = 256;
+/// More than `x-holdover-id` and a wider `x-delay` add to the properties.
+const RELEASE_GROWTH: usize = 64;
+
+enum Decision {
+    Forward,
+    Hold,
+    Refuse(Closed),
+}
+
+fn publish_in(frame: &Frame) -> Result<Publish<'_>, Malformed> {
+    match frame.method()? {
+        Method::Publish(publish) => Ok(publish),
+        _ => Err(Malformed("content follows a method that has none")),
+    }
+}
+
+/// The properties that can get a publish refused.
+fn telling_properties(properties: &Properties<'_>) -> Result<Vec<u8>, Malformed> {
+    let is_usual =
+        |expiration: &[u8]| (1..=11).contains(&expiration.len()) && expiration.iter().all(u8::is_ascii_digit);
+    let mut routes = properties.headers()?.entries().filter(|entry| matches!(entry.name, b"CC" | b"BCC")).peekable();
+    let routes = routes.peek().is_some().then(|| table::encode(routes));
+    let telling = Properties::default()
+        .with(Property::UserId, properties.get(Property::UserId))
+        .with(Property::Expiration, properties.get(Property::Expiration).filter(|expiration| !is_usual(expiration)))
+        .with(Property::Headers, routes.as_deref());
+    Ok(telling.encode())
+}
+
+impl Connection {
+    pub async fn begin_publish(&mut self, method: Frame, header: Frame) -> Result<(), End> {
+        let (number, (size, properties)) = (method.channel, header.content_header()?);
+        let decision = self.decide(publish_in(&method)?, properties, size).await?;
+        let counters = &self.port.context.metrics.proxy;
+        match decision {
+            Decision::Forward => {
+                counters.forwarded.inc();
+                let Some(channel) = self.open_channel(number) else { return Ok(()) };
+                channel.confirms.iter_mut().for_each(|confirms| confirms.handle_forwarded());
+                if size > 0 {
+                    channel.publishing = Publishing::Forwarding { bytes_left: size };
+                }
+                self.broker.outbox.forward(&method);
+                self.broker.outbox.forward(&header);
+                Ok(())
+            }
+            Decision::Hold => {
+                counters.held.inc();
+                let size = size as usize + method.raw().len() + header.raw().len();
+                if !self.allowance.try_reserve(size) {
+                    Box::pin(self.reserve(size)).await?;
+                }
+                if self.allowance.used() > PER_CONNECTION {
+                    let cause =
+                        "Holdover buffers at most 129 MiB of a connection's unfinished messages and open transactions";
+                    return Err(End::Closed(Closed::new(Closed::RESOURCE_ERROR, cause)));
+                }
+                let mut assembler = Assembler::default();
+                assembler.push(method)?;
+                match self.open_channel(number) {
+                    Some(channel) => channel.publishing = Publishing::Holding { assembler, size },
+                    None => self.allowance.release(size),
+                }
+                self.continue_holding(header)
+            }
+            Decision::Refuse(closed) => {
+                counters.refused.inc();
+                Box::pin(self.refuse(number, closed, method::PUBLISH)).await
+            }
+        }
+    }
+
+    /// Waits for memory. Two connections that each wait with some in hand would wait for ever.
+    async fn reserve(&mut self, size: usize) -> Result<(), End> {
+        self.drain_writes().await?;
+        while !self.allowance.try_reserve(size) {
+            let borrowing = self.allowance.borrow(size);
+            let patience = if self.allowance.has_borrowed() { 5 } else { u32::MAX.into() };
+            let borrowed =
+                self.pump_during(tokio::time::timeout(std::time::Duration::from_secs(patience), borrowing)).await?;
+            let cause = "Holdover's buffers are full of unfinished messages and open transactions";
+            self.allowance
+                .add(borrowed.ok().flatten().ok_or_else(|| End::Closed(Closed::new(Closed::RESOURCE_ERROR, cause)))?);
+        }
+        Ok(())
+    }
+
+    pub fn continue_holding(&mut self, frame: Frame) -> Result<(), End> {
+        let number = frame.channel;
+        let Some(channel) = self.open_channel(number) else { return Ok(()) };
+        let Publishing::Holding { assembler, size } = &mut channel.publishing else { return Ok(()) };
+        let (size, Some(content)) = (*size, assembler.push(frame)?) else { return Ok(()) };
+        let operation = self.admit(&content).map_err(|why| End::Closed(Closed::new(Closed::INTERNAL_ERROR, why)))?;
+
+        let Some(channel) = self.channels.get_mut(&number) else { return Ok(()) };
+        channel.publishing = Publishing::Idle;
+        if let Some(transaction) = &mut channel.transaction {
+            transaction.held.push(operation);
+            transaction.bytes += size;
+            return Ok(());
+        }
+        self.writes.push([operation], size);
+        if let Some(confirms) = &mut channel.confirms {
+            confirms.handle_held();
+            self.writes.owe(number, channel.serial);
+        }
+        Ok(())
+    }
+
+    fn admit(&self, content: &Content) -> Result<Operation, Refusal> {
+        let (publish, properties) = (publish_in(&content.method)?, Properties::parse(content.properties())?);
+        let arrival = Arrival {
+            vhost: &self.terms.vhost,
+            exchange: str::from_utf8(publish.exchange).map_err(|_| Malformed("a name is not UTF-8"))?,
+            routing_key: publish.routing_key,
+            adopted_queue: None,
+            via_queue: false,
+            body: content.body(),
+            now: self.now.0,
+        };
+        let request = Request::read(&properties, self.key_from(publish.exchange), arrival.now.floor())?;
+        arrival.hold(properties, &request, request.due(arrival.now.ceil()), &self.port.context.ids)
+    }
+
+    fn key_from(&self, exchange: &[u8]) -> Option<KeyFrom> {
+        let plan =
+            self.port.own_user.entrances.plans.get(&self.terms.vhost).filter(|plan| !plan.exchange.is_empty())?;
+        plan.key_from(str::from_utf8(exchange).ok()?)
+    }
+
+    /// The telling properties of a publish that asks to be held, or why it could not be.
+    fn inspect(&self, publish: Publish<'_>, bytes: &[u8], size: u64) -> Result<Option<Vec<u8>>, String> {
+        let text = |refusal: Refusal| refusal.to_string();
+        let properties = Properties::parse(bytes).map_err(|why| text(why.into()))?;
+        if !Request::read(&properties, self.key_from(publish.exchange), self.now.0.floor()).map_err(text)?.is_held() {
+            return Ok(None);
+        }
+        let release =
+            Outbox { frame_max: self.terms.broker_frame_max.saturating_sub(RELEASE_GROWTH), ..Outbox::default() };
+        if size > MAX_MESSAGE {
+            Err(format!("message size {size} is larger than the 128 MiB that Holdover can hold"))
+        } else if !release.fits(bytes) {
+            Err("the properties leave no room for x-holdover-id within frame_max".into())
+        } else if properties.get(Property::ReplyTo) == Some(DIRECT_REPLY_TO)
+            || publish.exchange.is_empty() && publish.routing_key.starts_with(DIRECT_REPLY_TO)
+        {
+            Err("a delayed message cannot use direct reply-to; name a reply queue instead".into())
+        } else {
+            let telling = properties
+                .headers()
+                .and_then(|headers| headers.check_nested())
+                .and_then(|()| telling_properties(&properties));
+            telling.map(Some).map_err(|why| text(why.into()))
+        }
+    }
+
+    async fn decide(&mut self, publish: Publish<'_>, properties: &[u8], size: u64) -> Result<Decision, End> {
+        // The broker has its own answer to `immediate`.
+        let Some(inspected) = self.inspect(publish, properties, size).transpose().filter(|_| !publish.immediate) else {
+            return Ok(Decision::Forward);
+        };
+        self.verdicts.follow(self.port.topology_changes.load(Ordering::Relaxed));
+        let Publish { exchange, routing_key, .. } = publish;
+        let shape = inspected.as_ref().map(|properties| Shape { exchange, routing_key, properties });
+        if shape.is_ok_and(|shape| self.verdicts.is_granted(shape, self.now.1))
+            && self.verdicts.allows_size(size as usize)
+        {
+            return Ok(Decision::Hold);
+        }
+        let decision = match self.verdicts.is_delayed(exchange, self.now.1) {
+            Some(false) => Decision::Forward,
+            known => Box::pin(self.consult(exchange, shape, size as usize, known.is_some())).await?,
+        };
+        if matches!(decision, Decision::Forward) {
+            self.port.context.metrics.proxy.undelayed.inc();
+        }
+        Ok(decision)
+    }
+
+    async fn consult(
+        &mut self,
+        exchange: &[u8],
+        shape: Result<Shape<'_>, &String>,
+        size: usize,
+        was_delayed: bool,
+    ) -> Result<Decision, End> {
+        // Usually all is well, and one question covers the publishes that wait behind this one too.
+        if let (true, Ok(shape)) = (was_delayed, shape) {
+            let ahead = self.probes_ahead(shape);
+            if self.seek_grant(shape, size, ahead).await?.is_ok() {
+                return Ok(Decision::Hold);
+            }
+        }
+        Ok(match (self.look_up(exchange).await?, shape) {
+            (Ok(false), _) => Decision::Forward,
+            (Err(closed), _) => Decision::Refuse(closed),
+            (Ok(true), Err(why)) => Decision::Refuse(Closed::new(Closed::PRECONDITION_FAILED, why)),
+            (Ok(true), Ok(shape)) => {
+                self.seek_grant(shape, size, Vec::new()).await?.map_or_else(Decision::Refuse, |()| Decision::Hold)
+            }
+        })
+    }
+
+    /// Probes for the publishes already read that will need a grant, guessing that their properties are alike.
+    fn probes_ahead(&self, current: Shape<'_>) -> Vec<Probe> {
+        let publishes = frame::peek_methods(&self.client.inbox).filter_map(|method| match method {
+            Method::Publish(Publish { exchange, routing_key, .. }) => Some((exchange, routing_key)),
+            _ => None,
+        });
+        let wanted = publishes.filter(|&(exchange, routing_key)| {
+            !exchange.is_empty()
+                && self.verdicts.is_delayed(exchange, self.now.1) == Some(true)
+                && !self.verdicts.is_granted(Shape { exchange, routing_key, ..current }, self.now.1)
+        });
+        let distinct: BTreeSet<_> = wanted.take(ASK_AHEAD).collect();
+        distinct
+            .into_iter()
+            .map(|(exchange, key)| Probe { properties: current.properties.into(), ..Probe::to(exchange, key) })
+            .collect()
+    }
+
+    /// Has the broker agree that the client may publish these, and that Holdover may release them.
+    async fn seek_grant(
+        &mut self,
+        shape: Shape<'_>,
+        size: usize,
+        mut probes: Vec<Probe>,
+    ) -> Result<Result<(), Closed>, End> {
+        let (asked_at, unproven_size) = (self.now.1, if self.verdicts.allows_size(size) { 0 } else { size });
+        probes.push(Probe {
+            properties: shape.properties.into(),
+            size: unproven_size,
+            ..Probe::to(shape.exchange, shape.routing_key)
+        });
+        let mut questions = Questions { exchanges: Vec::new(), probes };
+        if let Err(closed) = self.ask(&questions).await? {
+            return Ok(Err(closed));
+        }
+
+        let fronts =
+            questions.probes.iter().filter_map(|probe| names::front(str::from_utf8(&probe.exchange).ok()?).ok());
+        questions.exchanges = fronts.collect::<BTreeSet<_>>().into_iter().collect();
+        questions.probes.iter_mut().for_each(|probe| probe.size = 0);
+        let (port, vhost, asked) = (self.port.clone(), self.terms.vhost.clone(), questions.clone());
+        let own_grant = async move {
+            let explain = |error: &_| port.own_user.explain("release this message", error);
+            let entrance = port.own_user.entrance(&vhost).await.map_err(|error| explain(&*error))?;
+            port.own_user.ask(&vhost, asked).await.map_err(|error| explain(&error))?;
+            Ok(entrance)
+        };
+        let entrance = match self.pump_during(own_grant).await? {
+            Ok(entrance) => entrance,
+            Err(closed) => return Ok(Err(closed)),
+        };
+        self.entrance = Some(entrance);
+        for Probe { exchange, routing_key, properties, .. } in &questions.probes {
+            self.verdicts.grant(Shape { exchange, routing_key, properties }, size, asked_at);
+        }
+        Ok(Ok(()))
+    }
+}
