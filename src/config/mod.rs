@@ -2,6 +2,7 @@
 
 mod flags;
 mod layers;
+mod postgres;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,6 +16,7 @@ pub use layers::{Tables, layer};
 use crate::amqp::Broker;
 use crate::amqp::management::{Management, ManagementError};
 use crate::amqp::tls::TlsError;
+use crate::store::postgres::Address;
 use crate::topology::Plan;
 
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +39,8 @@ pub struct Config {
     pub broker: Broker,
     pub management: Option<Management>,
     pub port_tls: Option<TlsAcceptor>,
+    /// Of the shared store, if there is one.
+    pub postgres: Option<Address>,
     /// By vhost. The default vhost is always among them.
     pub plans: BTreeMap<String, Plan>,
 }
@@ -65,6 +69,6 @@ impl Config {
                            in that queue's table of the config file";
             return Err(ConfigError::Invalid { setting: format!("--adopt-queue {queue:?}"), problem: problem.into() });
         }
-        Ok(Self { port_tls: flags.port.tls()?, flags, broker, management, plans })
+        Ok(Self { port_tls: flags.port.tls()?, postgres: flags.postgres.address()?, flags, broker, management, plans })
     }
 }

@@ -149,6 +149,9 @@ impl<'a> Releaser<'a> {
     /// Claims what is due, and says how long it is until more will be.
     async fn claim(&mut self) -> Result<Duration, TaskError> {
         self.dispatcher.stalls.paused = self.schedule.paused();
+        for (siding, oldest_due) in self.schedule.take_found_sidings() {
+            self.dispatcher.stalls.add(&siding, oldest_due, Instant::now());
+        }
         for (round, size) in self.dispatcher.stalls.due_rounds(Instant::now(), self.free_retry_lines()) {
             // Retries leave half of the room to messages that are on time.
             let room = self.room();

@@ -21,6 +21,7 @@ use crate::message::Ids;
 use crate::release::{self, Pace};
 use crate::status::{Health, Metrics};
 use crate::store::local::{self, LocalStore, Sizes};
+use crate::store::postgres::PostgresStore;
 use crate::store::{Store, StoreError};
 
 #[derive(Debug, thiserror::Error)]
@@ -35,9 +36,15 @@ pub enum RunError {
 
 /// Runs until `stop` is cancelled.
 pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Result<(), RunError> {
-    let Config { flags, broker, management, port_tls, plans } = config;
-    let metrics = Arc::new(Metrics::default());
-    let store = open_store(&flags, metrics.clone())?;
+    let Config { flags, broker, management, port_tls, postgres, plans } = config;
+    let (metrics, health) = (Arc::new(Metrics::default()), Health::default());
+    let store = match postgres {
+        Some(address) => {
+            let check = health.check(broker.default_vhost(), "store");
+            Arc::new(PostgresStore::open(address, metrics.clone(), check).await?)
+        }
+        None => open_local_store(&flags, metrics.clone())?,
+    };
     metrics.store_shared.set(store.is_shared().into());
     let instance = instance_name(&flags, &*store).await?;
     tracing::info!(version = env!("CARGO_PKG_VERSION"), instance, "starting");
@@ -49,7 +56,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
         clock,
         ids: Ids::new(rand::random()),
         metrics,
-        health: Health::default(),
+        health,
     });
 
     let token = flags.token.find_or_generate(&flags.data_dir)?;
@@ -88,7 +95,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
     Ok(())
 }
 
-fn open_store(flags: &RunFlags, metrics: Arc<Metrics>) -> Result<Arc<dyn Store>, StoreError> {
+fn open_local_store(flags: &RunFlags, metrics: Arc<Metrics>) -> Result<Arc<dyn Store>, StoreError> {
     let settings = local::Settings {
         folder: flags.data_dir.clone(),
         min_free_disk: flags.min_free_disk.0,
@@ -97,10 +104,13 @@ fn open_store(flags: &RunFlags, metrics: Arc<Metrics>) -> Result<Arc<dyn Store>,
     Ok(Arc::new(LocalStore::open(settings, metrics)?))
 }
 
-/// The name is kept in the store, since a container's host name changes while its volume stays.
+/// The name is kept in a local store, since a container's host name changes while its volume stays.
 async fn instance_name(flags: &RunFlags, store: &dyn Store) -> Result<String, StoreError> {
-    let kept = store.note("instance").await?;
     let host = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    if store.is_shared() {
+        return Ok(flags.instance.clone().unwrap_or_else(host));
+    }
+    let kept = store.note("instance").await?;
     let name = flags.instance.clone().or(kept.clone()).unwrap_or_else(host);
     if kept.as_ref() != Some(&name) {
         store.set_note("instance", Some(&name)).await?;

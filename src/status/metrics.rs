@@ -203,6 +203,11 @@ impl Metrics {
         let _ = self.oldest_overdue.remove_label_values(&[vhost]);
     }
 
+    /// Drops the free space, for a store whose disk is out of sight. A zero would raise an alarm.
+    pub fn forget_disk(&self) {
+        let _ = self.registry.unregister(Box::new(self.free_disk_bytes.clone()));
+    }
+
     /// Everything, in the text format.
     pub fn render(&self, backlogs: &[Backlog]) -> prometheus::Result<String> {
         let backlogs: HashMap<_, _> =

@@ -17,6 +17,14 @@ pub enum StoreError {
     Open { path: PathBuf, source: Box<redb::DatabaseError> },
     #[error("the store file failed: {0}")]
     Redb(#[source] Box<redb::Error>),
+    #[error("PostgreSQL: {0}")]
+    Postgres(String),
+    #[error("the store is out of reach: {0}")]
+    Unavailable(String),
+    #[error("the server is PostgreSQL {found}; Holdover needs version {needed} or later")]
+    OldPostgres { found: i32, needed: i32 },
+    #[error("this sidecar was out of touch with the database for so long that others may have taken over its work")]
+    Lapsed,
     #[error("the store is damaged: {0}")]
     Damaged(#[from] Malformed),
     #[error("the store has been closed")]

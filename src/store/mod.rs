@@ -2,6 +2,7 @@
 
 mod error;
 pub mod local;
+pub mod postgres;
 mod selector;
 #[cfg(test)]
 mod tests;
@@ -83,7 +84,7 @@ pub trait Store: Send + Sync {
 /// still be cancelled or replaced until it is sealed.
 #[async_trait]
 pub trait Schedule: Send + Sync {
-    /// Claims the oldest messages that are due by `now`. Never waits for a commit.
+    /// Claims the oldest messages that are due by `now`. Never waits for a disk to sync.
     async fn claim_due(&self, now: Millis, budget: Budget) -> Result<Vec<Message>>;
 
     /// When [`Schedule::claim_due`] will next have something, as far as is known.
@@ -97,6 +98,11 @@ pub trait Schedule: Send + Sync {
 
     /// The sidings that hold messages, each with its earliest due time.
     async fn sidings(&self) -> Result<Vec<(Siding, Millis)>>;
+
+    /// Sidings that have turned up since the last call. With a shared store, other sidecars may have filled them.
+    fn take_found_sidings(&self) -> Vec<(Siding, Millis)> {
+        Vec::new()
+    }
 
     /// Claims the oldest messages of a siding, and says whether that left none unclaimed.
     /// Takes effect after every earlier [`Schedule::settle`].
