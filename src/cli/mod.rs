@@ -1,5 +1,7 @@
 //! The command line: one file for each family of commands.
 
+mod admin;
+mod completions;
 mod publish;
 mod run;
 
@@ -34,6 +36,10 @@ enum Command {
     Run(Box<RunFlags>),
     /// Send one delayed message through an open front
     Publish(Box<publish::Flags>),
+    #[command(flatten)]
+    Admin(Box<admin::Command>),
+    /// Print a completion script for a shell
+    Completions(completions::Flags),
 }
 
 /// What a command tells the shell when it fails.
@@ -41,6 +47,12 @@ enum Command {
 enum Exit {
     Failed = 1,
     BadUsage = 2,
+    /// The named message is not there.
+    NotFound = 3,
+    /// Some sidecars answered, and some did not.
+    Partial = 4,
+    /// Standard output was closed. The code is the shell's for SIGPIPE.
+    ReaderGone = 141,
 }
 
 struct Failure {
@@ -61,6 +73,7 @@ impl Failure {
 pub fn main() -> ExitCode {
     match execute() {
         Ok(()) => ExitCode::SUCCESS,
+        Err(Failure { exit: exit @ Exit::ReaderGone, .. }) => ExitCode::from(exit as u8),
         Err(Failure { exit, message }) => {
             eprintln!("error: {message}");
             ExitCode::from(exit as u8)
@@ -87,5 +100,7 @@ async fn dispatch(command: Command, tables: Tables) -> Result<(), Failure> {
     match command {
         Command::Run(flags) => run::run(*flags, tables).await,
         Command::Publish(flags) => publish::run(*flags).await,
+        Command::Admin(command) => admin::run(*command).await,
+        Command::Completions(flags) => completions::run(&flags),
     }
 }

@@ -17,6 +17,9 @@ use crate::amqp::{Broker, BrokerSettings, Node};
 use crate::intake::proxy::PortFlags;
 use crate::topology::{DelayedExchange, QueueName};
 
+pub const DEFAULT_DATA_DIR: &str = "holdover-data";
+pub const DEFAULT_HTTP_LISTEN: &str = "127.0.0.1:9673";
+
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Broker")]
 pub struct BrokerFlags {
@@ -95,7 +98,7 @@ pub struct RunFlags {
     pub adopt_queue: Vec<QueueName>,
 
     /// Where messages are kept
-    #[arg(long, value_name = "DIR", default_value = "holdover-data")]
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_DATA_DIR)]
     pub data_dir: PathBuf,
 
     /// This sidecar's name among several [default: the host name at first start]
@@ -103,7 +106,7 @@ pub struct RunFlags {
     pub instance: Option<String>,
 
     /// Where to serve health, metrics, the admin API and the console
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9673")]
+    #[arg(long, value_name = "ADDRESS", default_value = DEFAULT_HTTP_LISTEN)]
     pub http_listen: SocketAddr,
 
     #[command(flatten)]

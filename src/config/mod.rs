@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use tokio_rustls::TlsAcceptor;
 
-pub use flags::{BrokerFlags, LogFormat, ManagementFlags, RunFlags};
+pub use flags::{BrokerFlags, DEFAULT_DATA_DIR, DEFAULT_HTTP_LISTEN, LogFormat, ManagementFlags, RunFlags};
 pub use layers::{Tables, layer};
 
 use crate::amqp::Broker;

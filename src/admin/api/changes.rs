@@ -36,6 +36,11 @@ impl Change {
         }
     }
 
+    /// Whether it must be approved before it is applied in bulk. A replay loses nothing, and makes nothing early.
+    pub fn needs_approval(self) -> bool {
+        self != Self::Replay
+    }
+
     /// The state of the messages that it reaches; `None` for both.
     pub fn state(self) -> Option<store::State> {
         match self {
@@ -56,7 +61,7 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
     if change == Change::Cancel && !names_messages(&selector) {
         let problem = "a cancel needs a key, id, message_id or correlation_id; to remove many messages, purge them";
         return Err(ApiError::BadRequest(problem.into()));
-    } else if !is_approved {
+    } else if change.needs_approval() && !is_approved {
         let problem = "this can change many messages; count them with dry_run=true, or send approve=true";
         return Err(ApiError::BadRequest(problem.into()));
     }

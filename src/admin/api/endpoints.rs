@@ -71,7 +71,7 @@ pub fn all() -> Vec<Endpoint> {
         get("/export", "export", transfer::export, Answer::Lines)
             .with(&[SELECTION], "Pending and parked messages as of one moment, one a line"),
         post("/import", "import", transfer::import, Answer::Json("Imported"))
-            .with(&[&[FIRST_LINE]], "Add the exported messages whose id and key are new")
+            .with(&[&[ONLY_VHOST, FIRST_LINE]], "Add the exported messages whose id and key are new")
             .taking_lines(),
         get("/openapi.json", "openapi", openapi::serve, Answer::Json("OpenApi")).with(&[], "This document"),
     ]

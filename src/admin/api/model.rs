@@ -1,5 +1,7 @@
 //! The API's answers, which the command line reads too. `schemas.json` describes each field.
 
+use std::ops::AddAssign;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -39,7 +41,7 @@ pub struct Counts {
     pub parked: u64,
 }
 
-impl std::ops::AddAssign for Counts {
+impl AddAssign for Counts {
     fn add_assign(&mut self, other: Self) {
         self.pending += other.pending;
         self.pending_bytes += other.pending_bytes;
@@ -147,5 +149,15 @@ pub struct Pause {
 pub struct Imported {
     pub imported: u64,
     pub skipped: u64,
+    pub ignored: u64,
     pub warning: Option<String>,
+}
+
+impl AddAssign for Imported {
+    fn add_assign(&mut self, other: Self) {
+        self.imported += other.imported;
+        self.skipped += other.skipped;
+        self.ignored += other.ignored;
+        self.warning = other.warning.or(self.warning.take());
+    }
 }

@@ -53,8 +53,11 @@ pub const LIMIT: Parameter = number("limit", MAX_PAGE, 100, "At most this many. 
 pub const AFTER: Parameter = text("after", "The `next` of the page before.");
 
 pub const DRY_RUN: Parameter = optional("dry_run", Kind::Flag, "Count, and change nothing.");
-pub const APPROVE: Parameter =
-    optional("approve", Kind::Flag, "Needed unless key, id, message_id, correlation_id or dry_run is given.");
+pub const APPROVE: Parameter = optional(
+    "approve",
+    Kind::Flag,
+    "Needed, except by a replay, if no key, id, message_id or correlation_id is given.",
+);
 pub const TO: Parameter =
     Parameter { is_required: true, ..text("to", "The new due time: 30m from now, RFC 3339 or epoch milliseconds.") };
 pub const ONE_EXCHANGE: Parameter = Parameter { is_required: true, ..EXCHANGE };
@@ -63,5 +66,6 @@ pub const FROM: Parameter = text("from", "The start of the first bin, rounded do
 pub const MINUTES: Parameter = number("minutes", 6_000_000, 1, "The length of each bin.");
 pub const BINS: Parameter = number("bins", 1000, 60, "The number of bins.");
 
+pub const ONLY_VHOST: Parameter = Parameter { about: "Leave out the lines of every other vhost.", ..VHOST };
 pub const FIRST_LINE: Parameter =
     number("first_line", 1 << 53, 1, "The number of the body's first line, if a file is sent in parts.");

@@ -14,7 +14,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::error::ApiError;
 use super::model::Imported;
-use super::parameters::FIRST_LINE;
+use super::parameters::{FIRST_LINE, ONLY_VHOST};
 use super::query::Query;
 use super::{Api, settle};
 use crate::admin::backup;
@@ -58,38 +58,38 @@ pub async fn export(State(api): State<Arc<Api>>, query: Query) -> Result<Respons
 }
 
 pub async fn import(State(api): State<Arc<Api>>, query: Query, body: Body) -> Result<Json<Imported>> {
-    let next_number = query.number(&FIRST_LINE)?;
+    let (next_number, vhost) = (query.number(&FIRST_LINE)?, query.text(&ONLY_VHOST)?);
     let chunks = tokio_stream::StreamExt::timeout(body.into_data_stream(), STALL_TIMEOUT);
     let input = StreamReader::new(Box::pin(chunks.map(|chunk| chunk?.map_err(io::Error::other))));
     let mut lines = Lines { input, next_number, failure: None };
-    let imported = store_all(&api, &mut lines).await;
+    let imported = store_all(&api, &mut lines, vhost.as_deref()).await;
     let _ = tokio::io::copy(&mut lines.input.take(MAX_DRAINED), &mut tokio::io::sink()).await;
     imported.map(Json)
 }
 
-async fn store_all(api: &Api, lines: &mut Lines<impl AsyncBufRead + Unpin>) -> Result<Imported> {
+async fn store_all(api: &Api, lines: &mut Lines<impl AsyncBufRead + Unpin>, vhost: Option<&str>) -> Result<Imported> {
     let _turn = api.imports.try_acquire().map_err(|_| ApiError::Busy("import"))?;
     let (mut total, mut batch) = (Imported::default(), lines.next_batch(api).await);
     while !batch.is_empty() {
-        let offered = batch.len() as u64;
-        total.warning = api.claim_keys(&batch).await.or(total.warning);
-        let added;
-        (added, batch) = tokio::join!(biased; store(api, batch), lines.next_batch(api));
-        let added = added?;
-        total.imported += added;
-        total.skipped += offered - added;
+        let stored;
+        (stored, batch) = tokio::join!(biased; store(api, batch, vhost), lines.next_batch(api));
+        total += stored?;
     }
     lines.failure.take().map_or(Ok(total), Err)
 }
 
 /// Fails where the store would wait for disk space, for who knows how long.
-async fn store(api: &Api, batch: Vec<Message>) -> Result<u64> {
+async fn store(api: &Api, mut batch: Vec<Message>, vhost: Option<&str>) -> Result<Imported> {
+    let read = batch.len() as u64;
+    batch.retain(|message| vhost.is_none_or(|vhost| vhost == message.fields().vhost));
+    let (offered, warning) = (batch.len() as u64, api.claim_keys(&batch).await);
     let mut blocked = api.store().blocked();
     let cause = async { blocked.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()) };
-    tokio::select! {
-        added = api.store().import(batch) => Ok(added?),
-        Some(cause) = cause => Err(ApiError::Blocked(cause)),
-    }
+    let imported = tokio::select! {
+        imported = api.store().import(batch) => imported?,
+        Some(cause) = cause => return Err(ApiError::Blocked(cause)),
+    };
+    Ok(Imported { imported, skipped: offered - imported, ignored: read - offered, warning })
 }
 
 struct Lines<R> {
