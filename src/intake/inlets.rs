@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::consumer::{self, Batch, CHANNEL, PREFETCH, Rule};
+use super::parking::ParkingLog;
 use crate::amqp::content::Content;
 use crate::amqp::method::Deliver;
 use crate::amqp::{Broker, BrokerError, Control, Link};
@@ -133,8 +134,14 @@ impl Inlets {
         let (mut retry, mut check) =
             (Retry::default(), context.health.check(&topology.vhost, &format!("inlet of {exchange:?}")));
         while !stop.is_cancelled() && self.exchanges.borrow().contains(&exchange) {
-            let mut rule =
-                InletRule { context, topology, inlets: self, exchange: &exchange, inlet: Inlet::of(&exchange) };
+            let mut rule = InletRule {
+                context,
+                topology,
+                inlets: self,
+                exchange: &exchange,
+                inlet: Inlet::of(&exchange),
+                parking: ParkingLog::default(),
+            };
             if let Err(error) = rule.attempt(&mut check, stop).await
                 && self.exchanges.borrow().contains(&exchange)
             {
@@ -151,6 +158,7 @@ struct InletRule<'a> {
     inlets: &'a Inlets,
     exchange: &'a str,
     inlet: Inlet,
+    parking: ParkingLog,
 }
 
 impl InletRule<'_> {
@@ -231,6 +239,7 @@ impl Rule for InletRule<'_> {
                 ids,
             ),
         };
+        let held = held.inspect_err(|unfit| self.parking.note(&arrival, unfit));
         let operation = held.unwrap_or_else(|unfit| arrival.park(properties, &unfit.to_string(), ids));
         let mut trails = self.inlets.trails.lock().expect("no holder panics");
         if trails.len() >= MEMORY {

@@ -7,28 +7,14 @@ use super::Ingress;
 use super::parcel::Parcel;
 use crate::amqp::content::Content;
 use crate::amqp::method::Deliver;
-use crate::codec::Malformed;
 use crate::context::Context;
 use crate::intake::consumer::{Batch, Rule};
 use crate::intake::parking::ParkingLog;
-use crate::message::admit::Arrival;
-use crate::message::delay::{Refusal, Request};
+use crate::message::admit::{Arrival, Unfit};
 use crate::message::properties::Properties;
+use crate::message::table::Table;
 use crate::message::{Fields, Message, Operation, death};
 use crate::topology::{Topology, names};
-
-/// Why a delivery is parked.
-#[derive(Debug, thiserror::Error)]
-enum Unfit {
-    #[error(transparent)]
-    Refused(#[from] Refusal),
-    #[error(transparent)]
-    Malformed(#[from] Malformed),
-    #[error("it did not come through a front that --delayed-exchange has opened")]
-    NoOpenFront,
-    #[error("it has a key, and lost its place among that key's operations when it expired in the ingress queue")]
-    KeyedAndExpired,
-}
 
 pub struct IngressRule<'a> {
     context: &'a Context,
@@ -78,17 +64,10 @@ impl<'a> IngressRule<'a> {
     }
 
     fn hold(&self, arrival: &Arrival<'_>, properties: &[u8], has_expired: bool) -> Result<Operation, Unfit> {
-        let properties = Properties::parse(properties)?;
-        let request = Request::read(&properties, self.topology.plan.key_from(arrival.exchange), arrival.now.floor())?;
-        if has_expired && request.key.is_some() {
-            return Err(Unfit::KeyedAndExpired);
-        }
-        let age = match *self.ingress.broker_clock.borrow() {
-            Some(clock) => clock.age(properties.headers()?, Instant::now()),
-            None => 0,
-        };
-        let due = request.due(arrival.now.ceil().saturating_sub(age));
-        Ok(arrival.hold(properties, &request, due, &self.context.ids)?)
+        let clock = *self.ingress.broker_clock.borrow();
+        let age = |headers: Table<'_>| clock.map_or(0, |clock| clock.age(headers, Instant::now()));
+        let key_from = self.topology.plan.key_from(arrival.exchange);
+        arrival.hold_delivery(properties, key_from, has_expired, age, &self.context.ids)
     }
 
     fn unpack(&self, arrival: &Arrival<'_>, properties: &[u8], batch: &mut Batch) -> Result<(), Unfit> {

@@ -11,7 +11,7 @@ use crate::message::{Message, Position};
 use crate::store::Budget;
 
 /// Claims end only when the engine settles them, so this bounds the queue of settlements.
-const MAX_CLAIMS: usize = 16_384;
+const MAX_CLAIMS: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Claim {

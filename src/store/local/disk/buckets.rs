@@ -26,6 +26,7 @@ pub const CHUNKS: TableDefinition<ChunkKey, &[u8]> = TableDefinition::new("chunk
 
 /// redb gives a value a power of two of pages, and adds a little to it.
 const CHUNK_SIZE: usize = (16 << 10) - 64;
+const USUAL_CAPACITY: usize = 6 << 20;
 const HEAD_SIZE: usize = 33;
 const RECORD: u8 = b'P';
 const REMOVAL: u8 = b'R';
@@ -80,8 +81,10 @@ impl Contents {
         }
         self.of = None;
         self.log.clear();
-        self.log.shrink_to(2 * bucket.size);
-        self.log.reserve_exact(bucket.size);
+        // One size for all but a huge bucket, so that the buffer is never moved. Untouched pages cost nothing.
+        let capacity = bucket.size.max(USUAL_CAPACITY);
+        self.log.shrink_to(capacity);
+        self.log.reserve_exact(capacity);
         for chunk in chunks.range((bucket.id, 0)..=(bucket.id, u32::MAX))? {
             self.log.extend_from_slice(chunk?.1.value());
         }
@@ -137,13 +140,12 @@ pub struct Writer<'t> {
 }
 
 impl Writer<'_> {
-    pub fn apply(&mut self, overlay: &Overlay) -> Result<()> {
-        let mut contents = Contents::default();
+    pub fn apply(&mut self, overlay: &Overlay, contents: &mut Contents) -> Result<()> {
         let mut next = overlay.slots.keys().next();
         while let Some(&first) = next {
             let (bucket, end) = locate(&self.directory, first)?;
             let bucket = bucket.unwrap_or_else(|| self.new_bucket(Slot { position: Position::FIRST, ..first }));
-            self.patch(bucket, overlay.range(first, end), &mut contents)?;
+            self.patch(bucket, overlay.range(first, end), contents)?;
             let end = Slot { position: end.unwrap_or(Position::LAST), ..first };
             next = overlay.slots.range(end..).next().map(|(slot, _)| slot);
         }

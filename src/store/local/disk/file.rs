@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use redb::backends::FileBackend;
 use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
-use super::buckets::{self, CHUNKS, ChunkKey, DIRECTORY, Start, Summary};
+use super::buckets::{self, CHUNKS, ChunkKey, Contents, DIRECTORY, Start, Summary};
 use super::journal::Files;
 use super::overlay::{LaneId, Overlay};
 use super::{Sizes, open_private};
@@ -16,7 +16,7 @@ pub const NAME: &str = "holdover.redb";
 /// Covers the tables, the buckets, the rows and the journal.
 const FORMAT: u64 = 1;
 /// The operating system caches the file; this only has to keep the upper levels of the trees.
-const CACHE_SIZE: usize = 4 << 20;
+const CACHE_SIZE: usize = 2 << 20;
 
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
@@ -78,11 +78,13 @@ pub struct RedbFile {
     sizes: Sizes,
     /// `None` after a reopening has failed.
     database: Option<Database>,
+    /// For the buckets that a checkpoint rewrites.
+    scratch: Contents,
 }
 
 impl RedbFile {
     pub fn open(folder: &Path, sizes: Sizes, journal: &Files) -> Result<(Self, Tables)> {
-        let mut file = Self { path: folder.join(NAME), sizes, database: None };
+        let mut file = Self { path: folder.join(NAME), sizes, database: None, scratch: Contents::default() };
         if !file.path.exists() && journal.were_used() {
             return Err(StoreError::MissingFile(file.path));
         }
@@ -138,7 +140,8 @@ impl RedbFile {
         Ok(transaction.commit()?)
     }
 
-    pub fn checkpoint(&self, overlay: &Overlay) -> Result<()> {
+    pub fn checkpoint(&mut self, overlay: &Overlay) -> Result<()> {
+        let mut scratch = std::mem::take(&mut self.scratch);
         self.change(|transaction, meta| {
             // A commit that reported an error may have been durable all the same.
             if meta.generation >= overlay.generation {
@@ -150,7 +153,7 @@ impl RedbFile {
                 next_id: meta.last_bucket,
                 bucket_size: self.sizes.bucket,
             };
-            buckets.apply(overlay)?;
+            buckets.apply(overlay, &mut scratch)?;
             (meta.generation, meta.last_bucket) = (overlay.generation, buckets.next_id);
 
             let mut rows = transaction.open_table(ROWS)?;
@@ -161,7 +164,9 @@ impl RedbFile {
                 };
             }
             count_minutes(transaction, overlay)
-        })
+        })?;
+        self.scratch = scratch;
+        Ok(())
     }
 
     /// Records that the journal holds nothing more. Every overlay must be checkpointed.

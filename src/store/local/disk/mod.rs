@@ -44,7 +44,7 @@ pub struct Sizes {
 
 impl Default for Sizes {
     fn default() -> Self {
-        Self { overlay: 8 << 20, bucket: 2 << 20, lookahead: 2 << 20 }
+        Self { overlay: 8 << 20, bucket: 3 << 19, lookahead: 2 << 20 }
     }
 }
 

@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use bytes::{BufMut, Bytes};
+use bytes::{BufMut, Bytes, BytesMut};
 
 use crate::codec::{Malformed, Reader};
 use crate::message::Position;
 
 /// What an entry costs in memory beyond its bytes.
-const ENTRY_WEIGHT: usize = 160;
+const ENTRY_WEIGHT: usize = 128;
+/// Small records are copied into blocks of this size. Left in the allocations that they came in, they would
+/// make the heap of every thread that reads a socket grow to the size of two overlays.
+const SLAB_SIZE: usize = 96 << 10;
 
 /// Names one sequence of records in due order.
 pub type LaneId = u64;
@@ -54,15 +57,23 @@ pub struct Overlay {
     pub rows: BTreeMap<Box<[u8]>, Option<Box<[u8]>>>,
     /// Roughly the memory used.
     pub weight: usize,
+    slab: BytesMut,
 }
 
 impl Overlay {
     pub fn new(generation: u64) -> Self {
-        Self { generation, slots: BTreeMap::new(), rows: BTreeMap::new(), weight: 0 }
+        Self { generation, slots: BTreeMap::new(), rows: BTreeMap::new(), weight: 0, slab: BytesMut::new() }
     }
 
-    pub fn put(&mut self, slot: Slot, record: Bytes) {
+    pub fn put(&mut self, slot: Slot, mut record: Bytes) {
         self.weight += ENTRY_WEIGHT + record.len();
+        if record.len() <= SLAB_SIZE / 4 {
+            if record.len() > self.slab.capacity() {
+                self.weight += std::mem::replace(&mut self.slab, BytesMut::with_capacity(SLAB_SIZE)).capacity();
+            }
+            self.slab.extend_from_slice(&record);
+            record = self.slab.split().freeze();
+        }
         self.slots.entry(slot).or_default().record = Some(record);
     }
 
