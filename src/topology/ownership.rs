@@ -11,6 +11,7 @@ use tokio::sync::{Mutex, RwLock, RwLockReadGuard, watch};
 use super::{Topology, claims};
 use crate::amqp::Control;
 use crate::context::{Context, TaskError};
+use crate::store::StoreError;
 
 const POLL: Duration = Duration::from_millis(500);
 /// An absent owner is logged again this often.
@@ -75,7 +76,7 @@ impl<'a> Ownership<'a> {
         drop(self.standing.role.subscribe().wait_for(wanted).await);
     }
 
-    /// To be held from before asking for the role until the keys are stored, so that a handover misses none.
+    /// To be held from before asking for the role until the change is stored, so that a handover misses none.
     pub async fn storing(self) -> RwLockReadGuard<'a, ()> {
         self.standing.storing.read().await
     }
@@ -96,6 +97,14 @@ impl<'a> Ownership<'a> {
             return Ok(Role::Owner);
         }
         self.advance(async |role, _| Ok((*role == Role::Peer).then_some(Role::Owner))).await
+    }
+
+    /// For keys that have to be stored while the broker is away: claims the vhost at the next connect, if it is free.
+    pub async fn claim_later(self) -> Result<(), StoreError> {
+        if self.note("role").await?.is_none() {
+            self.set_note("role", Role::Owner.note()).await?;
+        }
+        Ok(())
     }
 
     /// Takes the vhost from its owner, whose keyed messages are to follow.
@@ -204,12 +213,12 @@ impl<'a> Ownership<'a> {
         Ok((tag, true))
     }
 
-    async fn note(self, name: &str) -> Result<Option<String>, TaskError> {
-        Ok(self.context.store.note(&self.note_name(name)).await?)
+    async fn note(self, name: &str) -> Result<Option<String>, StoreError> {
+        self.context.store.note(&self.note_name(name)).await
     }
 
-    async fn set_note(self, name: &str, value: Option<&str>) -> Result<(), TaskError> {
-        Ok(self.context.store.set_note(&self.note_name(name), value).await?)
+    async fn set_note(self, name: &str, value: Option<&str>) -> Result<(), StoreError> {
+        self.context.store.set_note(&self.note_name(name), value).await
     }
 
     fn note_name(self, name: &str) -> String {

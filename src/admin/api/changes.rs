@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use futures_util::future::OptionFuture;
 
 use super::error::ApiError;
 use super::model::{Outcome, Pause};
@@ -12,7 +13,7 @@ use super::query::{Query, names_messages};
 use super::{Api, reads, settle, view};
 use crate::clock::Millis;
 use crate::store::{self, Edit, Selector};
-use crate::topology::names;
+use crate::topology::{Ownership, names};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -69,6 +70,10 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
         selector.vhost.get_or_insert_with(|| api.context.broker.default_vhost().into());
     }
 
+    // A handover must not copy a message that is then cancelled here.
+    let entrance = selector.vhost.as_deref().and_then(|vhost| api.entrances.get(vhost));
+    let ownership = entrance.as_ref().map(|entrance| Ownership::new(&api.context, &entrance.topology));
+    let _storing = OptionFuture::from(ownership.map(Ownership::storing)).await;
     let warning = unsettled(&api, &selector).await?;
     let must_be_definite = names_messages(&selector) && change != Change::Purge && !dry_run;
     if let Some(cause) = warning.clone().filter(|_| must_be_definite) {
@@ -82,7 +87,7 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
         (Change::Drop, _) => api.store().edit(&selector, Edit::Drop).await?,
         _ => api.store().edit(&selector, Edit::Cancel).await?,
     };
-    if count == 0 {
+    if count == 0 && names_messages(&selector) {
         api.confirm_absence(&selector).await?;
     }
     if !dry_run && !names_messages(&selector) {

@@ -6,6 +6,7 @@ use axum::handler::Handler;
 use axum::routing::{self, MethodRouter};
 
 use super::changes::{self, Change};
+use super::handover::{self, Step};
 use super::parameters::*;
 use super::{Api, openapi, reads, transfer};
 
@@ -42,6 +43,7 @@ pub enum Answer {
 
 pub fn all() -> Vec<Endpoint> {
     const BULK: &[Parameter] = &[DRY_RUN, APPROVE];
+    const STANDING: Answer = Answer::Json("Standing");
     vec![
         get("/stats", "stats", reads::stats, Answer::Json("Stats"))
             .with(&[&[VHOST]], "Counts by exchange, and what is not working"),
@@ -73,6 +75,24 @@ pub fn all() -> Vec<Endpoint> {
         post("/import", "import", transfer::import, Answer::Json("Imported"))
             .with(&[&[ONLY_VHOST, FIRST_LINE]], "Add the exported messages whose id and key are new")
             .taking_lines(),
+        get("/handover", "ownership", |api, query| handover::take_step(api, query, Step::Look), STANDING)
+            .with(&[&[VHOST]], "Which sidecar owns the vhost's keys"),
+        post("/handover/begin", "beginHandover", |api, query| handover::take_step(api, query, Step::Begin), STANDING)
+            .with(&[&[VHOST]], "Become owner, but take nothing from the queues until the handover is finished"),
+        get("/handover/keyed", "exportKeyed", handover::export_keyed, Answer::Lines)
+            .with(&[&[VHOST]], "The keyed messages of a sidecar that is not the owner, for the owner to import"),
+        post("/handover/forget", "forgetKeyed", handover::forget, Answer::Json("Outcome"))
+            .with(&[&[VHOST]], "Remove the messages that the owner has imported")
+            .taking_lines(),
+        post(
+            "/handover/finish",
+            "finishHandover",
+            |api, query| handover::take_step(api, query, Step::Finish),
+            STANDING,
+        )
+        .with(&[&[VHOST]], "Start taking from the queues as the new owner"),
+        post("/handover/force", "forceHandover", |api, query| handover::take_step(api, query, Step::Force), STANDING)
+            .with(&[&[VHOST]], "Become owner without the keyed messages, unless the owner is present"),
         get("/openapi.json", "openapi", openapi::serve, Answer::Json("OpenApi")).with(&[], "This document"),
     ]
 }

@@ -3,6 +3,7 @@
 mod changes;
 mod endpoints;
 mod error;
+mod handover;
 pub mod model;
 mod openapi;
 mod owner;

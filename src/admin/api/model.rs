@@ -161,3 +161,19 @@ impl AddAssign for Imported {
         self.warning = other.warning.or(self.warning.take());
     }
 }
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Standing {
+    pub vhost: String,
+    pub role: OwnerRole,
+    pub owner: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OwnerRole {
+    Peer,
+    Owner,
+    Heir,
+    Bystander,
+}

@@ -103,7 +103,7 @@ async fn page(api: &Api, query: &Query, selector: Selector) -> Result<Json<Page>
             messages.push(view::message(listed));
         }
         if part.len() < wanted {
-            if messages.is_empty() && after.is_none() {
+            if messages.is_empty() && after.is_none() && selector.key.is_some() {
                 api.confirm_absence(&selector).await?;
             }
             return Ok(Json(Page { messages, next: None, warning }));

@@ -8,8 +8,10 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWriteExt, BufWriter};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::error::ApiError;
@@ -20,7 +22,7 @@ use super::{Api, settle};
 use crate::admin::backup;
 use crate::admin::server::STALL_TIMEOUT;
 use crate::message::Message;
-use crate::store::Budget;
+use crate::store::{self, Budget, Selector};
 
 pub const JSON_LINES: &str = "application/jsonl";
 
@@ -35,11 +37,23 @@ type Result<T> = std::result::Result<T, ApiError>;
 /// A failure on the way breaks off the chunked body, so that a client cannot take a part for the whole.
 pub async fn export(State(api): State<Arc<Api>>, query: Query) -> Result<Response> {
     let selector = query.selector(api.context.clock.now())?;
-    let turn = api.exports.clone().try_acquire_owned().map_err(|_| ApiError::Busy("export"))?;
+    let turn = export_turn(&api)?;
     if let Err(cause) = api.settle(selector.vhost.as_deref(), settle::BRIEF).await {
         tracing::warn!(cause, "exporting only what is stored");
     }
-    let mut batches = api.store().export().await?;
+    Ok(respond(api.store().export().await?, selector, turn))
+}
+
+pub fn export_turn(api: &Api) -> Result<OwnedSemaphorePermit> {
+    api.exports.clone().try_acquire_owned().map_err(|_| ApiError::Busy("export"))
+}
+
+/// Streams the selected messages, one a line.
+pub fn respond(
+    mut batches: BoxStream<'static, store::Result<Vec<Message>>>,
+    selector: Selector,
+    turn: OwnedSemaphorePermit,
+) -> Response {
     let (writer, reader) = tokio::io::duplex(EXPORT_CHUNK);
     let writing = tokio::spawn(async move {
         let (_turn, mut out) = (turn, BufWriter::with_capacity(EXPORT_CHUNK, writer));
@@ -54,14 +68,12 @@ pub async fn export(State(api): State<Arc<Api>>, query: Query) -> Result<Respons
     });
     let failure = stream::once(async { writing.await? }).try_filter_map(async |()| Ok(None));
     let body = Body::from_stream(ReaderStream::with_capacity(reader, EXPORT_CHUNK).chain(failure));
-    Ok(([(header::CONTENT_TYPE, JSON_LINES)], body).into_response())
+    ([(header::CONTENT_TYPE, JSON_LINES)], body).into_response()
 }
 
 pub async fn import(State(api): State<Arc<Api>>, query: Query, body: Body) -> Result<Json<Imported>> {
     let (next_number, vhost) = (query.number(&FIRST_LINE)?, query.text(&ONLY_VHOST)?);
-    let chunks = tokio_stream::StreamExt::timeout(body.into_data_stream(), STALL_TIMEOUT);
-    let input = StreamReader::new(Box::pin(chunks.map(|chunk| chunk?.map_err(io::Error::other))));
-    let mut lines = Lines { input, next_number, failure: None };
+    let mut lines = lines_of(body, next_number);
     let imported = store_all(&api, &mut lines, vhost.as_deref()).await;
     let _ = tokio::io::copy(&mut lines.input.take(MAX_DRAINED), &mut tokio::io::sink()).await;
     imported.map(Json)
@@ -82,7 +94,7 @@ async fn store_all(api: &Api, lines: &mut Lines<impl AsyncBufRead + Unpin>, vhos
 async fn store(api: &Api, mut batch: Vec<Message>, vhost: Option<&str>) -> Result<Imported> {
     let read = batch.len() as u64;
     batch.retain(|message| vhost.is_none_or(|vhost| vhost == message.fields().vhost));
-    let (offered, warning) = (batch.len() as u64, api.claim_keys(&batch).await);
+    let (offered, warning) = (batch.len() as u64, api.claim_keys(&batch).await?);
     let mut blocked = api.store().blocked();
     let cause = async { blocked.wait_for(Option::is_some).await.ok().and_then(|cause| cause.clone()) };
     let imported = tokio::select! {
@@ -92,16 +104,22 @@ async fn store(api: &Api, mut batch: Vec<Message>, vhost: Option<&str>) -> Resul
     Ok(Imported { imported, skipped: offered - imported, ignored: read - offered, warning })
 }
 
-struct Lines<R> {
+pub fn lines_of(body: Body, next_number: u64) -> Lines<impl AsyncBufRead + Unpin> {
+    let chunks = tokio_stream::StreamExt::timeout(body.into_data_stream(), STALL_TIMEOUT);
+    let input = StreamReader::new(Box::pin(chunks.map(|chunk| chunk?.map_err(io::Error::other))));
+    Lines { input, next_number, failure: None }
+}
+
+pub struct Lines<R> {
     input: R,
     next_number: u64,
     /// What ended the reading early.
-    failure: Option<ApiError>,
+    pub failure: Option<ApiError>,
 }
 
 impl<R: AsyncBufRead + Unpin> Lines<R> {
     /// Empty at the end, and after a failure.
-    async fn next_batch(&mut self, api: &Api) -> Vec<Message> {
+    pub async fn next_batch(&mut self, api: &Api) -> Vec<Message> {
         let (mut batch, mut budget, mut line) = (Vec::new(), IMPORT_BATCH, Vec::new());
         let now = api.context.clock.now().floor();
         while !budget.is_spent() && self.failure.is_none() {

@@ -74,15 +74,18 @@ pub async fn import(sidecars: &mut Sidecars, format: Output) -> Result<(), Failu
 }
 
 #[derive(Default)]
-struct Part {
-    bytes: Vec<u8>,
-    lines: u64,
+pub struct Part {
+    pub bytes: Vec<u8>,
+    pub lines: u64,
 }
 
 async fn read_part(input: &mut (impl AsyncBufRead + Unpin)) -> Result<Part, Failure> {
-    let unreadable = |error| Failure::other(format!("cannot read standard input: {error}"));
+    next_part(input).await.map_err(|error| Failure::other(format!("cannot read standard input: {error}")))
+}
+
+pub async fn next_part(input: &mut (impl AsyncBufRead + Unpin)) -> io::Result<Part> {
     let mut part = Part::default();
-    while part.bytes.len() < PART_SIZE && backup::read_line(input, &mut part.bytes).await.map_err(unreadable)? {
+    while part.bytes.len() < PART_SIZE && backup::read_line(input, &mut part.bytes).await? {
         part.lines += 1;
     }
     Ok(part)

@@ -3,6 +3,7 @@
 mod backup;
 mod change;
 mod client;
+mod handover;
 mod inspect;
 mod output;
 mod selection;
@@ -43,6 +44,8 @@ pub enum Command {
     Export(Admin<Selection>),
     /// Add the messages of a backup, read from standard input
     Import(Admin<NoFlags>),
+    /// Make another sidecar the owner of a vhost's keys, and move the keyed messages to it
+    Handover(Admin<handover::Flags>),
 }
 
 #[derive(Subcommand)]
@@ -134,6 +137,7 @@ pub async fn run(command: Command) -> Result<(), Failure> {
             admin.change(Change::Drop, |flags| (flags.own, by_reason(flags.reason))).await
         }
         Command::Export(admin) => admin.run(async |only, sidecars, _| backup::export(&only, sidecars).await).await,
+        Command::Handover(admin) => admin.run(handover::run).await,
         Command::Import(admin) => admin.run(async |_, sidecars, output| backup::import(sidecars, output).await).await,
     }
 }

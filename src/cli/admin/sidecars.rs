@@ -69,7 +69,7 @@ impl TargetFlags {
 }
 
 pub struct Sidecars {
-    vhost: Option<String>,
+    pub vhost: Option<String>,
     /// Every sidecar that answered at first, with its counts then.
     pub greeted: Vec<(Client, Stats)>,
     /// Indexes into `greeted`: one for each store, while it has not failed.
