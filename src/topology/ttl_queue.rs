@@ -62,6 +62,9 @@ pub enum Unadoptable {
 }
 
 impl DeadLettering {
+    /// As a policy spells them. An argument has `x-` in front.
+    pub const KEYS: [&str; 3] = ["dead-letter-exchange", "dead-letter-routing-key", "message-ttl"];
+
     /// As in the broker, an argument beats a policy, but of two TTLs the smaller counts.
     pub fn of(queue: &management::Queue) -> Result<Self, Unadoptable> {
         if queue.kind == "stream" {
@@ -74,10 +77,11 @@ impl DeadLettering {
         let values =
             |name: &str| queue.arguments.get(&format!("x-{name}")).into_iter().chain(queue.effective_policy.get(name));
         let text = |name| values(name).find_map(Value::as_str).map(String::from);
+        let [exchange, routing_key, message_ttl] = Self::KEYS;
         Ok(Self {
-            exchange: text("dead-letter-exchange").ok_or(Unadoptable::NoDeadLetterExchange)?,
-            routing_key: text("dead-letter-routing-key"),
-            message_ttl: values("message-ttl").filter_map(Value::as_u64).min(),
+            exchange: text(exchange).ok_or(Unadoptable::NoDeadLetterExchange)?,
+            routing_key: text(routing_key),
+            message_ttl: values(message_ttl).filter_map(Value::as_u64).min(),
         })
     }
 }

@@ -7,6 +7,7 @@ mod adoption;
 mod crashes;
 mod delays;
 mod disk;
+mod examples;
 mod fidelity;
 mod health;
 mod ingress;

@@ -1,4 +1,4 @@
-//! Waits for the ingress queue, so that an answer covers whatever the broker had confirmed before the request.
+//! Waits for a vhost's queues, so that an answer covers whatever the broker had confirmed before the request.
 
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ impl Api {
         let Some(entrance) = self.entrances.get(vhost).filter(|entrance| !entrance.topology.is_vhost_gone()) else {
             return Ok(());
         };
-        let failure = match tokio::time::timeout(timeout, entrance.ingress.settle()).await {
+        let failure = match tokio::time::timeout(timeout, entrance.settle()).await {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(error)) => error.to_string(),
             Err(_) => "it has a backlog, or the broker blocks publishers".into(),
@@ -33,6 +33,8 @@ impl Api {
         let blocked = self.store().blocked().borrow().clone();
         let problem = self.context.health.problems(|name| name == vhost).into_iter().next();
         let cause = blocked.or(problem).unwrap_or(failure);
-        Err(format!("the ingress queue of vhost {vhost:?} may have messages that are not yet stored ({cause})"))
+        Err(format!(
+            "the ingress queue of vhost {vhost:?}, or an adopted one, may have messages that are not yet stored ({cause})"
+        ))
     }
 }

@@ -1,10 +1,24 @@
 //! Looks at an application's queue: may Holdover consume it, and how does it dead-letter?
 
-use crate::amqp::management::ManagementError;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::amqp::management::{Management, ManagementError, Queue, unless_missing};
 use crate::amqp::probe::{Probe, Questions};
-use crate::amqp::{BrokerError, Closed, Event, Link, method};
+use crate::amqp::{BrokerError, Closed, Control, Event, Link, method};
 use crate::context::{Context, TaskError};
 use crate::topology::{DeadLettering, Topology, Unadoptable, names};
+
+const POLICY: &str = "effective_policy_definition";
+
+/// A queue in the management API, with an absent policy kept apart from an empty one.
+#[derive(Deserialize)]
+struct Described {
+    #[serde(rename = "effective_policy_definition")]
+    policy: Option<Value>,
+    #[serde(flatten)]
+    queue: Queue,
+}
 
 /// Why a queue is left to the broker for now.
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +38,11 @@ pub enum Obstacle {
     Unreadable(Closed),
     #[error("its settings are unknown; give --management-url, or dead_letter_exchange in the config file")]
     Undescribed,
+    #[error(
+        "the broker's statistics do not show its policy yet; if they are turned off, give dead_letter_exchange in \
+         the config file"
+    )]
+    PolicyUnknown,
     #[error(transparent)]
     Management(#[from] ManagementError),
     #[error(transparent)]
@@ -39,7 +58,7 @@ impl From<BrokerError> for Obstacle {
 impl Obstacle {
     /// Whether it lies in the queue or in Holdover's rights, so that no other sidecar would do better.
     pub fn is_final(&self) -> bool {
-        !matches!(self, Self::Undescribed | Self::Management(_) | Self::Task(_))
+        !matches!(self, Self::Undescribed | Self::PolicyUnknown | Self::Management(_) | Self::Task(_))
     }
 
     /// Reads an error from a request that named the queue.
@@ -68,14 +87,48 @@ impl Inspection<'_> {
             return Ok(described.clone());
         }
         let management = self.context.management.as_ref().ok_or(Obstacle::Undescribed)?;
-        let queue = management.queue(&self.topology.vhost, self.queue).await?.ok_or(Obstacle::Missing)?;
-        Ok(DeadLettering::of(&queue)?)
+        let path = ["queues", &self.topology.vhost, self.queue];
+        let described = unless_missing(management.get_with(&path, &[("disable_stats", "true")]).await)?;
+        let Described { policy, queue } = described.ok_or(Obstacle::Missing)?;
+        let policy = match policy {
+            Some(policy) => policy,
+            None => self.policy_from_statistics(management, &path).await?,
+        };
+        let effective_policy = policy.as_object().cloned().unwrap_or_default();
+        Ok(DeadLettering::of(&Queue { effective_policy, ..queue })?)
+    }
+
+    /// RabbitMQ 3 shows a queue's policy only in its statistics, which lag by seconds and can be turned off.
+    async fn policy_from_statistics(self, management: &Management, path: &[&str]) -> Result<Value, Obstacle> {
+        let mut policies = Vec::new();
+        for kind in ["policies", "operator-policies"] {
+            policies.extend(management.get::<Vec<Value>>(&[kind, &self.topology.vhost]).await?);
+        }
+        let matters = |policy: &Value| DeadLettering::KEYS.iter().any(|key| !policy["definition"][key].is_null());
+        if !policies.iter().any(matters) {
+            return Ok(Value::Null);
+        }
+        let statistics = unless_missing(management.get_with::<Value>(path, &[("columns", POLICY)]).await)?;
+        statistics.ok_or(Obstacle::Missing)?.get(POLICY).cloned().ok_or(Obstacle::PolicyUnknown)
     }
 
     /// `own` is how many of the queue's consumers are Holdover's.
     pub async fn check_consumers(self, own: u32) -> Result<(), Obstacle> {
-        let counts = self.topology.in_place().await.queue(self.queue).await.map_err(Obstacle::of_queue)?;
-        if counts.ok_or(Obstacle::Missing)?.consumer_count() > own { Err(Obstacle::Consumed) } else { Ok(()) }
+        let shared = self.topology.in_place().await;
+        let counts = if self.queue.is_ascii() || own > 0 {
+            shared.queue(self.queue).await
+        } else {
+            // RabbitMQ 3 drops the connection when it has to say that a name beyond Latin-1 is missing.
+            let spare = Control::connect(&self.context.broker, &self.topology.vhost, "queue lookup").await?;
+            let counts = spare.queue(self.queue).await;
+            spare.close().await;
+            counts.or_else(|error| if error.has_code(Closed::INTERNAL_ERROR) { Ok(None) } else { Err(error) })
+        };
+        if counts.map_err(Obstacle::of_queue)?.ok_or(Obstacle::Missing)?.consumer_count() > own {
+            Err(Obstacle::Consumed)
+        } else {
+            Ok(())
+        }
     }
 
     pub async fn check_exchange(self, dead_lettering: &DeadLettering) -> Result<(), Obstacle> {

@@ -39,7 +39,9 @@ pub struct Seat {
 impl Seat {
     pub async fn claim(context: &Context, vhost: &str, queue: &str) -> Result<Claim, BrokerError> {
         let link = Link::connect(&context.broker, vhost, "adoption").await?;
-        let name = format!("{}.{:08x}.{queue}", names::ADOPTED, crc32fast::hash(queue.as_bytes()));
+        // In ASCII, or RabbitMQ 3 would drop the connection in place of saying that the seat is taken.
+        let (checksum, queue) = (crc32fast::hash(queue.as_bytes()), queue.as_bytes().escape_ascii());
+        let name = format!("{}.{checksum:08x}.{queue}", names::ADOPTED);
         let name = clip(&name).to_owned();
         let mut seat = Self { link, name: name.clone() };
         match seat.open_mailbox(&name).await {

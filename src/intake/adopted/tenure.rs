@@ -195,7 +195,7 @@ async fn follow_settings(
     loop {
         sleep(POLL).await;
         let latest = match inspection.dead_lettering().await {
-            Err(Obstacle::Management(error)) => {
+            Err(error @ (Obstacle::Management(_) | Obstacle::PolicyUnknown)) => {
                 api.fail(format_args!("going by its last known settings, since {error}"));
                 current.borrow().clone()
             }

@@ -63,8 +63,11 @@ async fn what_waits_at_adoption_is_not_early_and_leaving_loses_nothing() {
     let mut holdover = settings.start().await;
     app.inbox.expect("before").await.assert_on_time(sent + 1500);
 
+    // After a slow start the broker has expired the second message itself, so the count varies.
+    holdover.wait_for(PENDING, 1).await;
+    let accepted = holdover.metric(ACCEPTED).await as u32;
     let sent = app.client.send(expiring("held", 3000)).await;
-    holdover.wait_for(ACCEPTED, 3).await;
+    holdover.wait_for(ACCEPTED, accepted + 1).await;
     holdover.stop().await;
     let _holdover = settings.without("adopt-queue").without("management-url").start().await;
 
@@ -90,4 +93,19 @@ async fn sidecars_do_not_refuse_each_other_and_one_takes_over() {
     second.wait_for(ADOPTED, 1).await;
     app.assert_adopted().await;
     assert!(!(first.log() + &second.log()).contains("refused"));
+}
+
+#[tokio::test]
+async fn a_name_in_any_script_is_awaited_and_shared() {
+    const NAME: &str = "订单/超时";
+    let mut app = App::new().await;
+    let file = scratch_file(format!("[queue.'{NAME}']\ndead_letter_exchange = 'orders'"));
+    let first = app.adopting(NAME).set("config", &file).start().await;
+    let second = app.adopting(NAME).start().await;
+    second.wait_for_log(&["standing by"]).await;
+
+    app.client.declare_queue(NAME, dead_lettering([])).await;
+    app.client.send_all([expiring("long", HOUR), expiring("short", 100)].map(|one| one.routing_key(NAME))).await;
+    assert_eq!(app.inbox.expect("short").await.header("x-first-death-queue"), Some(&text(NAME)));
+    assert!(!first.log().contains("541"), "a connection was dropped");
 }

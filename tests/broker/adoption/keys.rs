@@ -4,6 +4,15 @@ use super::*;
 
 /// More than Holdover takes from a queue at once.
 const BACKLOG: usize = 3000;
+const TOKEN: &str = "s3cr3t-token";
+
+/// How many messages the admin API cancels.
+async fn cancel_by(holdover: &Holdover, parameter: &str, id: &str) -> Value {
+    let url = format!("http://{}/api/v1/cancel?{parameter}={id}", holdover.address("http").await);
+    let response = http_client().post(url).bearer_auth(TOKEN).send().await.unwrap();
+    let outcome: Value = response.json().await.unwrap();
+    outcome.get("count").unwrap_or(&outcome).clone()
+}
 
 fn keyed(app: &App) -> Settings {
     app.adopting(WAIT).set("config", &scratch_file("[queue.wait]\nkey_from = 'correlation_id'"))
@@ -49,4 +58,35 @@ async fn a_cancel_sent_while_holdover_is_down_wins_from_behind_a_backlog() {
         // They have one destination, so the other would have come first.
         app.inbox.expect("unpaid").await;
     }
+}
+
+#[tokio::test]
+async fn an_admin_cancel_waits_for_what_is_still_in_the_queue() {
+    let app = App::waiting().await;
+    app.client.send_all(backlog().chain([order("paid", HOUR)])).await;
+    // The second queue never exists, and must not hold up the answer.
+    let holdover = keyed(&app).and("adopt-queue", "missing").set("token", TOKEN).spawn();
+    holdover.wait_for_log(&["adopted the queue"]).await;
+    assert_eq!(cancel_by(&holdover, "key", "paid").await, 1);
+
+    for round in 0..20 {
+        let id = format!("order-{round}");
+        app.client.send(order(&id, HOUR)).await;
+        assert_eq!(cancel_by(&holdover, ["key", "correlation_id"][round % 2], &id).await, 1);
+    }
+    assert_eq!(cancel_by(&holdover, "key", "paid").await, 0);
+    assert_eq!(holdover.metric(PENDING).await, BACKLOG as f64);
+}
+
+#[tokio::test]
+async fn a_barrier_on_a_standby_waits_for_the_sidecar_that_consumes() {
+    let app = App::waiting().await;
+    let consumer = app.adopting(WAIT).set("instance", "consumer").start().await;
+    let standby = app.adopting(WAIT).set("instance", "standby").set("token", TOKEN).start().await;
+
+    consumer.signal(rustix::process::Signal::STOP);
+    app.client.send_all(backlog()).await;
+    consumer.signal(rustix::process::Signal::CONT);
+    assert_eq!(cancel_by(&standby, "correlation_id", "none").await, 0);
+    assert_eq!(consumer.metric(PENDING).await, BACKLOG as f64);
 }

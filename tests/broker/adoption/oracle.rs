@@ -92,9 +92,10 @@ impl Case {
 }
 
 /// Properties without what Holdover adds, and with the times of death, once checked, set to zero.
-fn comparable(properties: &BasicProperties, began: i64) -> BasicProperties {
+fn comparable(properties: &BasicProperties, began: i64, version: (u32, u32)) -> BasicProperties {
     let mut headers = properties.headers().clone().unwrap_or_default().inner().clone();
     headers.retain(|name, _| !matches!(name.as_str(), "x-holdover-id" | "x-holdover-deaths"));
+    headers.retain(|name, _| version >= (3, 13) || !name.as_str().starts_with("x-last-death-"));
     if let Some(AMQPValue::FieldArray(deaths)) = headers.get_mut("x-death") {
         let timeless = deaths.as_slice().iter().map(|death| {
             let mut death = death.as_field_table().unwrap().clone();
@@ -138,6 +139,7 @@ async fn observe(app: &mut App, mut copies: Inbox) -> (BTreeMap<String, Arrival>
 async fn assert_like_the_broker(kind: &str) {
     let began = now_ms();
     let ((mut app, copies), (mut twin, twin_copies)) = tokio::join!(prepare(kind), prepare(kind));
+    let version = app.vhost.broker_version().await;
     let file =
         "[queue.file]\ndead_letter_exchange = 'orders'\ndead_letter_routing_key = 'by-file'\nmessage_ttl = '400ms'";
     let settings = app.adopting(PLAIN.queue).set("config", &scratch_file(file));
@@ -152,14 +154,14 @@ async fn assert_like_the_broker(kind: &str) {
         let ours = &ours[&body];
         assert!(ours.header("x-holdover-id").is_some(), "the broker expired {body}");
         assert_eq!((&ours.exchange, &ours.routing_key), (&theirs.exchange, &theirs.routing_key), "{body}");
-        let mut expected = comparable(&theirs.properties, began);
+        let mut expected = comparable(&theirs.properties, began, version);
         // The one difference: a `CC` that no longer routes cannot be published.
         if !copies.contains(&body) {
             let mut headers = expected.headers().clone().unwrap().inner().clone();
             headers.remove("CC");
             expected = expected.with_headers(headers.into());
         }
-        assert_eq!(comparable(&ours.properties, began), expected, "{body}");
+        assert_eq!(comparable(&ours.properties, began, version), expected, "{body}");
     }
 }
 
@@ -209,12 +211,12 @@ fn counts(delivery: &Delivery) -> Vec<i64> {
 async fn a_retry_loop_counts_as_under_the_broker() {
     let began = now_ms();
     let (app, twin) = tokio::join!(retry_loop(), retry_loop());
-    let holdover = app.adopting(WAIT).start().await;
+    let (holdover, version) = (app.adopting(WAIT).start().await, app.vhost.broker_version().await);
     for (first_queue, last_counts) in [("work", [5, 5]), (WAIT, [6, 5])] {
         let (ours, theirs) = tokio::join!(reject_five_times(&app, first_queue), reject_five_times(&twin, first_queue));
         assert_eq!(counts(&ours[5]), last_counts);
         for (ours, theirs) in ours.iter().zip(&theirs) {
-            assert_eq!(comparable(&ours.properties, began), comparable(&theirs.properties, began));
+            assert_eq!(comparable(&ours.properties, began, version), comparable(&theirs.properties, began, version));
         }
     }
     holdover.wait_for(RELEASED, 11).await;

@@ -29,5 +29,5 @@ pub use sandbox::{scratch_file, scratch_path};
 pub use scene::{EXCHANGE, FRONT, INGRESS, QUEUE, Scene};
 pub use settings::Settings;
 pub use tls::Authority;
-pub use vhost::Vhost;
+pub use vhost::{Vhost, http_client};
 pub use wait::{wait_until, within};
