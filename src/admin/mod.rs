@@ -1,7 +1,8 @@
-//! The HTTP port: `/healthz`, `/readyz`, `/metrics`, and the admin API under `/api/v1`.
+//! The HTTP port: `/healthz`, `/readyz`, `/metrics`, the admin API under `/api/v1`, and the console at `/`.
 
 pub mod api;
 pub mod backup;
+mod console;
 mod server;
 mod text;
 mod token;
@@ -19,7 +20,6 @@ pub use self::text::Text;
 pub use self::token::{Token, TokenError, TokenFlags};
 use crate::context::Context;
 use crate::intake::Entrances;
-use crate::store::StoreError;
 
 #[derive(Clone)]
 pub struct Admin {
@@ -27,13 +27,14 @@ pub struct Admin {
     pub entrances: Arc<Entrances>,
 }
 
-pub async fn router(admin: Admin, token: Token) -> Result<Router, StoreError> {
-    Ok(Router::new()
+pub fn router(admin: Admin, token: Token) -> Router {
+    Router::new()
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
-        .nest_service(api::PREFIX, api::router(admin.clone(), token).await?)
-        .with_state(admin))
+        .nest_service(api::PREFIX, api::router(admin.clone(), token))
+        .merge(console::router())
+        .with_state(admin)
 }
 
 /// Trouble in a vhost that only a client or the store has named must not take the others out of service.

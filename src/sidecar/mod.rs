@@ -74,8 +74,7 @@ pub async fn run(config: Config, clock: Clock, stop: CancellationToken) -> Resul
     }
 
     // Health and metrics are served to the end, so that the drain can be watched.
-    let http =
-        tokio::spawn(admin::serve(http, admin::router(Admin { context: context.clone(), entrances }, token).await?));
+    let http = tokio::spawn(admin::serve(http, admin::router(Admin { context: context.clone(), entrances }, token)));
     let served = tokio::select! {
         () = stop.cancelled() => Ok(()),
         () = release::drop_old_unroutable(&context, flags.unroutable_retention) => Ok(()),

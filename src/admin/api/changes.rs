@@ -70,11 +70,15 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
         selector.vhost.get_or_insert_with(|| api.context.broker.default_vhost().into());
     }
 
+    let queued_in = queued_in(&api, &selector).await?;
     // A handover must not copy a message that is then cancelled here.
-    let entrance = selector.vhost.as_deref().and_then(|vhost| api.entrances.get(vhost));
+    let entrance = queued_in.as_ref().or(selector.vhost.as_ref()).and_then(|vhost| api.entrances.get(vhost));
     let ownership = entrance.as_ref().map(|entrance| Ownership::new(&api.context, &entrance.topology));
     let _storing = OptionFuture::from(ownership.map(Ownership::storing)).await;
-    let warning = unsettled(&api, &selector).await?;
+    let warning = match &queued_in {
+        Some(vhost) => api.settle(Some(vhost), settle::PATIENT).await.err(),
+        None => None,
+    };
     let must_be_definite = names_messages(&selector) && change != Change::Purge && !dry_run;
     if let Some(cause) = warning.clone().filter(|_| must_be_definite) {
         return Err(ApiError::Unsettled(cause));
@@ -97,17 +101,16 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
     Ok(Json(Outcome { count, vhost: selector.vhost, due: due.map(view::time), dry_run, warning }))
 }
 
-/// Why the ingress queue may still have selected messages, or deliver them again, if it may.
-async fn unsettled(api: &Api, selector: &Selector) -> Result<Option<String>> {
-    let vhost = match selector.id {
+/// The vhost whose ingress queue may still have selected messages, or deliver them again.
+async fn queued_in(api: &Api, selector: &Selector) -> Result<Option<String>> {
+    Ok(match selector.id {
         _ if selector.state == Some(store::State::Parked) => None,
         Some(id) => {
             let pending = reads::find(api, id, 0).await?.filter(|found| !found.message.is_parked());
             pending.map(|found| found.message.fields().vhost.to_owned())
         }
         None => selector.vhost.clone(),
-    };
-    Ok(if let Some(vhost) = vhost { api.settle(Some(&vhost), settle::PATIENT).await.err() } else { None })
+    })
 }
 
 /// Also counts the messages that are already due at that time, so that a repeated request has the same answer.

@@ -35,6 +35,7 @@ pub const PREFIX: &str = "/api/v1";
 
 /// Each can hold a page and a step of the store's scan in memory.
 const MAX_LISTINGS: usize = 4;
+/// A shared store is given this note when it is created.
 const STORE_ID_NOTE: &str = "store-id";
 
 struct Api {
@@ -47,15 +48,11 @@ struct Api {
     imports: Semaphore,
 }
 
-pub(super) async fn router(Admin { context, entrances }: Admin, token: Token) -> Result<Router, StoreError> {
-    let process_id = format!("{:032x}", rand::random::<u128>());
-    if context.store.is_shared() && context.store.note(STORE_ID_NOTE).await?.is_none() {
-        context.store.set_note(STORE_ID_NOTE, Some(&process_id)).await?;
-    }
+pub(super) fn router(Admin { context, entrances }: Admin, token: Token) -> Router {
     let api = Api {
         context,
         entrances,
-        process_id,
+        process_id: format!("{:032x}", rand::random::<u128>()),
         listings: Semaphore::new(MAX_LISTINGS),
         exports: Arc::new(Semaphore::new(1)),
         imports: Semaphore::new(1),
@@ -63,11 +60,11 @@ pub(super) async fn router(Admin { context, entrances }: Admin, token: Token) ->
     let routes = endpoints::all().into_iter().fold(Router::new(), |router, endpoint| {
         router.route(endpoint.path, endpoint.handler.layer(Extension(endpoint.input)))
     });
-    Ok(routes
+    routes
         .fallback(async || ApiError::NotFound(format!("no such endpoint; see {PREFIX}/openapi.json")))
         .method_not_allowed_fallback(async || ApiError::WrongMethod)
         .layer(middleware::from_fn_with_state(token, guard))
-        .with_state(Arc::new(api)))
+        .with_state(Arc::new(api))
 }
 
 async fn guard(State(token): State<Token>, request: Request, next: Next) -> Response {
@@ -87,7 +84,6 @@ impl Api {
         &*self.context.store
     }
 
-    /// Read each time: of sidecars that start together, the last to write it wins.
     async fn store_id(&self) -> Result<String, StoreError> {
         let kept = if self.store().is_shared() { self.store().note(STORE_ID_NOTE).await? } else { None };
         Ok(kept.unwrap_or_else(|| self.process_id.clone()))
