@@ -24,8 +24,11 @@ pub mod release;
 
 pub mod admin;
 
+pub mod migrate;
+
 pub mod config;
 
+pub mod doctor;
 pub mod sidecar;
 
 pub mod cli;

@@ -115,6 +115,16 @@ impl Management {
         self.get_with(&["queues", vhost], &[("disable_stats", "true")]).await
     }
 
+    pub async fn exchange(&self, vhost: &str, name: &str) -> Result<Option<Exchange>, ManagementError> {
+        unless_missing(self.get_with(&["exchanges", vhost, name], &[("disable_stats", "true")]).await)
+    }
+
+    /// Those of one vhost, or of all that the user may see.
+    pub async fn exchanges(&self, vhost: Option<&str>) -> Result<Vec<Exchange>, ManagementError> {
+        let path: Vec<_> = ["exchanges"].into_iter().chain(vhost).collect();
+        self.get_with(&path, &[("disable_stats", "true")]).await
+    }
+
     /// Those of one queue. They come from the statistics, so a new one may take seconds to show.
     pub async fn consumers(&self, vhost: &str, queue: &str) -> Result<Vec<Consumer>, ManagementError> {
         #[derive(Deserialize)]
@@ -183,6 +193,57 @@ pub struct Queue {
     /// What its policy and its operator policy say together.
     #[serde(rename = "effective_policy_definition", deserialize_with = "table")]
     pub effective_policy: Table,
+    pub policy: Option<String>,
+    pub operator_policy: Option<String>,
+}
+
+/// As the API lists it, and as a definitions file has it. The definitions of a single vhost do not name the vhost.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Exchange {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vhost: Option<String>,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(default)]
+    pub durable: bool,
+    #[serde(default)]
+    pub auto_delete: bool,
+    #[serde(default)]
+    pub internal: bool,
+    #[serde(default, deserialize_with = "table")]
+    pub arguments: Table,
+    #[serde(skip_serializing)]
+    pub policy: Option<String>,
+    /// How many messages the plugin holds for it on the node that answered.
+    #[serde(default, skip_serializing)]
+    pub messages_delayed: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Binding {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vhost: Option<String>,
+    pub source: String,
+    pub destination: String,
+    pub destination_type: Resource,
+    #[serde(default)]
+    pub routing_key: String,
+    #[serde(default, deserialize_with = "table")]
+    pub arguments: Table,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Resource {
+    Exchange,
+    Queue,
+}
+
+impl Binding {
+    pub fn leads_to_exchange(&self, name: &str) -> bool {
+        self.destination_type == Resource::Exchange && self.destination == name
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

@@ -2,6 +2,8 @@
 
 mod admin;
 mod completions;
+mod doctor;
+mod migrate;
 mod publish;
 mod run;
 
@@ -40,6 +42,10 @@ enum Command {
     Admin(Box<admin::Command>),
     /// Print a completion script for a shell
     Completions(completions::Flags),
+    /// Convert the plugin's exchanges, on a live broker or in a definitions file
+    Migrate(Box<migrate::Flags>),
+    /// Look for what would lose, refuse or not delay messages, and print the fixes
+    Doctor(Box<doctor::Flags>),
 }
 
 /// What a command tells the shell when it fails.
@@ -102,5 +108,7 @@ async fn dispatch(command: Command, tables: Tables) -> Result<(), Failure> {
         Command::Publish(flags) => publish::run(*flags).await,
         Command::Admin(command) => admin::run(*command).await,
         Command::Completions(flags) => completions::run(&flags),
+        Command::Migrate(flags) => migrate::run(*flags).await,
+        Command::Doctor(flags) => doctor::run(*flags, tables).await,
     }
 }

@@ -5,6 +5,7 @@ mod client;
 mod holdover;
 mod inbox;
 mod load;
+mod management;
 mod message;
 mod metrics;
 mod raw;
