@@ -4,6 +4,7 @@ mod harness;
 
 mod access;
 mod adoption;
+mod clients;
 mod crashes;
 mod delays;
 mod disk;
