@@ -26,8 +26,10 @@ pub struct Conversion {
 pub enum Obstacle {
     #[error(transparent)]
     Name(#[from] Undelayable),
-    #[error("its argument x-delayed-type must name the type that it routes as")]
+    #[error("its argument x-delayed-type must be direct, fanout, topic, headers or another plugin's type")]
     NoType,
+    #[error("it has no name")]
+    NoName,
     #[error("it is internal, so Holdover could not release to it; declare it without `internal`")]
     Internal,
     #[error(
@@ -53,13 +55,18 @@ impl Conversion {
     /// The type that it routes as.
     pub fn kind(&self) -> Result<&str, Obstacle> {
         let kind = self.exchange.arguments.get("x-delayed-type").and_then(Value::as_str);
-        kind.filter(|kind| !["", PLUGIN_TYPE].contains(kind)).ok_or(Obstacle::NoType)
+        let is_type = |kind: &&str| ["direct", "fanout", "topic", "headers"].contains(kind) || kind.starts_with("x-");
+        kind.filter(is_type).filter(|kind| *kind != PLUGIN_TYPE).ok_or(Obstacle::NoType)
     }
 
     pub(super) fn check(&self) -> Result<(), Obstacle> {
         names::front(&self.exchange.name)?;
         self.kind()?;
-        if self.exchange.internal { Err(Obstacle::Internal) } else { Ok(()) }
+        match &self.exchange {
+            Exchange { name, .. } if name.is_empty() => Err(Obstacle::NoName),
+            Exchange { internal: true, .. } => Err(Obstacle::Internal),
+            _ => Ok(()),
+        }
     }
 
     /// Names every obstacle at once.

@@ -232,7 +232,9 @@ async fn a_file_of_many_vhosts_keeps_them_apart_and_all_else_as_it_was() {
 
 #[tokio::test]
 async fn a_bad_file_is_refused_with_the_cause_and_left_alone() {
-    let untyped = json!({ "exchanges": [exchange("x", "x-delayed-message", false, json!({}))] }).to_string();
+    let untyped =
+        json!({ "exchanges": [exchange("x", "x-delayed-message", false, json!({ "x-delayed-type": "Direct" }))] })
+            .to_string();
     let cases: [(&[u8], &str); 6] = [
         (b"{\n\"exchanges\": [,]}", "line 2"),
         (b"\xff\xfe{\0}\0", "not UTF-8"),
