@@ -67,6 +67,10 @@ pub fn policies(vhost: &Vhost<'_>, catalog: &Catalog, mut check: Check<'_>) {
     if own.is_empty() {
         return check.found(Level::Skip, "Holdover has no queues here yet", "start Holdover, and run the doctor again");
     }
+    if let Some(queue) = own.iter().find(|queue| catalog.unknown_policy.contains(&queue.name)) {
+        let text = format!("the broker's statistics do not show the policy of {:?}", queue.name);
+        check.found(Level::Skip, text, "try again in a few seconds, or turn the management statistics on");
+    }
     for queue in own {
         let harms = queue.effective_policy.iter().filter(|(key, value)| is_harmful(key, value));
         let harms: Vec<_> = harms.map(|(key, value)| format!("{key} = {value}")).collect();

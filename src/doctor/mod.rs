@@ -2,6 +2,7 @@
 
 mod access;
 mod adoption;
+mod catalog;
 mod disk;
 mod ingress;
 mod inquiry;
@@ -9,13 +10,14 @@ mod plugin;
 mod report;
 mod routes;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
+use catalog::Catalog;
 use inquiry::Inquiry;
 use report::Check;
 pub use report::{Finding, Level};
 
-use crate::amqp::management::{Binding, Exchange, Management, ManagementError, Queue};
+use crate::amqp::management::{Exchange, Management};
 use crate::config::Config;
 use crate::migrate::PLUGIN_TYPE;
 use crate::topology::{Plan, names};
@@ -27,24 +29,6 @@ struct Vhost<'a> {
     plan: &'a Plan,
     /// `None` without the management API.
     catalog: Option<Catalog>,
-}
-
-/// What the management API lists for a vhost.
-struct Catalog {
-    exchanges: BTreeMap<String, Exchange>,
-    queues: Vec<Queue>,
-    bindings: Vec<Binding>,
-}
-
-impl Catalog {
-    async fn read(management: &Management, vhost: &str) -> Result<Self, ManagementError> {
-        let exchanges = management.exchanges(Some(vhost)).await?;
-        Ok(Self {
-            exchanges: exchanges.into_iter().map(|exchange| (exchange.name.clone(), exchange)).collect(),
-            queues: management.queues(vhost).await?,
-            bindings: management.get(&["bindings", vhost]).await?,
-        })
-    }
 }
 
 impl Vhost<'_> {

@@ -26,6 +26,17 @@ async fn management_flag(vhost: &Vhost, tags: &str) -> String {
     format!("--management-url=http://127.0.0.1:{}", vhost.ports.management)
 }
 
+/// Waits for the level of the policy check, since RabbitMQ 3 shows policies seconds late.
+async fn doctor_once_policies_are(level: &str, vhost: &Vhost, flags: &[&str]) -> Report {
+    wait::eventually(&format!("policies to be {level}"), async || {
+        let report = doctor(vhost, flags).await;
+        let levels: Vec<_> = report.of("policies").iter().map(|finding| finding["level"].clone()).collect();
+        let is_settled = !levels.is_empty() && levels.iter().all(|seen| seen == level);
+        is_settled.then_some(report).ok_or(format!("{levels:?}"))
+    })
+    .await
+}
+
 impl Report {
     fn of(&self, check: &str) -> Vec<&Value> {
         self.findings.iter().filter(|finding| finding["check"] == check).collect()
@@ -64,7 +75,7 @@ async fn a_sound_setup_passes_and_is_left_as_it_was() {
     let api = management_flag(&scene.vhost, "management,impersonator").await;
     let definitions = async || scene.vhost.admin().get::<Value>(&["definitions", &scene.vhost.name]).await.unwrap();
     let before = definitions().await;
-    let report = doctor(&scene.vhost, &[&api, "--delayed-exchange=orders"]).await;
+    let report = doctor_once_policies_are("ok", &scene.vhost, &[&api, "--delayed-exchange=orders"]).await;
     report.assert_ok(&["disk", "connection", "management", "plugin", "permissions", "ingress", "owner"]);
     report.assert_ok(&["exchanges", "adoption", "impersonator", "policies", "routes"]);
     assert_eq!((report.code, definitions().await), (0, before));
@@ -107,9 +118,9 @@ async fn a_policy_that_could_drop_ingress_messages_is_named_and_overridden() {
     let api = management_flag(&scene.vhost, "management").await;
     let policy = json!({ "pattern": ".*", "apply-to": "queues", "definition": { "message-ttl": 60000 } });
     scene.vhost.admin().put(&["policies", &scene.vhost.name, "short lives"], &policy).await.unwrap();
-    let report = doctor(&scene.vhost, &[&api]).await;
-    apply(&report.fix("fail", "policies", &[INGRESS, "short lives", "message-ttl = 60000"])).await;
-    doctor(&scene.vhost, &[&api]).await.assert_ok(&["policies"]);
+    let report = doctor_once_policies_are("fail", &scene.vhost, &[&api]).await;
+    apply(&report.fix("fail", "policies", &["holdover.", "short lives", "message-ttl = 60000"])).await;
+    doctor_once_policies_are("ok", &scene.vhost, &[&api]).await;
 }
 
 #[tokio::test]
