@@ -3,13 +3,14 @@
 //! It expects `holdover run --delayed-exchange demo:fanout`.
 //!
 //! - `demo send AMQP_URL HTTP_ADDRESS` sends delays of 3 s, 1 s and 2 s, and times their arrival.
+//! - `demo plugin PORT_URL` does the same as a client of the plugin would, on Holdover's AMQP port.
 //! - `demo watch AMQP_URL` prints whatever arrives.
 
 use std::time::{Duration, Instant};
 
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{BasicProperties, Channel, Connection, Consumer};
+use lapin::{BasicProperties, Channel, Connection, Consumer, ExchangeKind};
 use tokio::time::{sleep, timeout};
 use tokio_stream::StreamExt;
 
@@ -18,6 +19,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const EXCHANGE: &str = "demo";
 /// Publishing here instead of to `EXCHANGE` is the only change that an application makes.
 const FRONT: &str = "holdover.to.demo";
+const PLUGIN_EXCHANGE: &str = "demo.plugin";
 const QUEUE: &str = "demo";
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -27,21 +29,36 @@ async fn main() -> Result<()> {
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["send", url, http] => {
             timeout(PATIENCE, wait_until_ready(http)).await.map_err(|_| "Holdover did not become ready")??;
-            with_queue(url, send).await
+            println!("\nAny client, publishing to {FRONT} on the broker:");
+            with_queue(url, async |channel, arrivals| send(channel, FRONT, arrivals).await).await
+        }
+        ["plugin", url] => {
+            println!("\nAn unchanged client of the plugin, on Holdover's AMQP port:");
+            with_queue(url, send_like_a_plugin_client).await
         }
         ["watch", url] => with_queue(url, watch).await,
-        _ => Err("usage: demo send AMQP_URL HTTP_ADDRESS | demo watch AMQP_URL".into()),
+        _ => Err("usage: demo send AMQP_URL HTTP_ADDRESS | demo plugin PORT_URL | demo watch AMQP_URL".into()),
     }
 }
 
-async fn send(channel: Channel, mut arrivals: Consumer) -> Result<()> {
-    println!();
+async fn send_like_a_plugin_client(channel: Channel, arrivals: Consumer) -> Result<()> {
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-delayed-type".into(), AMQPValue::LongString("fanout".into()));
+    let (kind, options) = (ExchangeKind::Custom("x-delayed-message".into()), Default::default());
+    channel.exchange_declare(PLUGIN_EXCHANGE.into(), kind, options, arguments).await?;
+    channel
+        .queue_bind(QUEUE.into(), PLUGIN_EXCHANGE.into(), "".into(), Default::default(), FieldTable::default())
+        .await?;
+    send(channel, PLUGIN_EXCHANGE, arrivals).await
+}
+
+async fn send(channel: Channel, exchange: &str, mut arrivals: Consumer) -> Result<()> {
     let mut pending = Vec::new();
     for seconds in [3, 1, 2] {
         let delay = Duration::from_secs(seconds);
         let body = format!("wait {seconds} s");
         pending.push((delay, Instant::now(), body.clone()));
-        publish(&channel, &body, delay).await?;
+        publish(&channel, exchange, &body, delay).await?;
         println!("sent      \"{body}\"");
     }
 
@@ -59,14 +76,14 @@ async fn send(channel: Channel, mut arrivals: Consumer) -> Result<()> {
     Ok(())
 }
 
-async fn publish(channel: &Channel, body: &str, delay: Duration) -> Result<()> {
+async fn publish(channel: &Channel, exchange: &str, body: &str, delay: Duration) -> Result<()> {
     let mut headers = FieldTable::default();
     let millis = AMQPValue::LongLongInt(delay.as_millis().try_into()?);
     headers.insert("x-delay".into(), millis);
     let properties = BasicProperties::default().with_headers(headers).with_delivery_mode(2);
 
     let (key, options) = ("hello".into(), Default::default());
-    let confirm = channel.basic_publish(FRONT.into(), key, options, body.as_bytes(), properties).await?;
+    let confirm = channel.basic_publish(exchange.into(), key, options, body.as_bytes(), properties).await?;
     if !confirm.await?.is_ack() {
         return Err("the broker refused a message".into());
     }

@@ -35,7 +35,8 @@ async fn send(scene: &Scene, way: Way, messages: impl IntoIterator<Item = Messag
 async fn a_key_scheduled_again_is_delivered_once_at_its_new_time() {
     let mut scene = Scene::new().await;
     for way in WAYS {
-        let messages = [keyed("old", "a", HOUR), keyed("old", "b", 2000), keyed("earlier", "a", 100), keyed("later", "b", 2200)];
+        let messages =
+            [keyed("old", "a", HOUR), keyed("old", "b", 2000), keyed("earlier", "a", 100), keyed("later", "b", 2200)];
         let sent = send(&scene, way, messages).await;
         scene.inbox.expect("earlier").await.assert_on_time(sent + 100);
         scene.inbox.expect("later").await.assert_on_time(sent + 2200);
@@ -51,7 +52,9 @@ async fn of_100_with_one_key_replace_delivers_the_last_and_keep_the_first() {
         let due = now_ms() + 3000;
         let hundred = |action| {
             let one = move |number: usize| message(format!("{action} {number}")).due_at(due);
-            (1..=100).map(move |number| one(number).header("x-delay-key", text(action)).header("x-delay-action", text(action)))
+            (1..=100).map(move |number| {
+                one(number).header("x-delay-key", text(action)).header("x-delay-action", text(action))
+            })
         };
         send(&scene, way, hundred("keep").chain(hundred("replace"))).await;
         scene.inbox.expect("keep 1").await;
@@ -98,7 +101,9 @@ async fn at_the_due_moment_a_cancel_confirmed_in_time_wins_and_no_message_is_una
     let mut scene = Scene::new().await;
     let start = now_ms() + 1500;
     let due = |number: usize| start + 10 * number as i64;
-    let order = |number: usize| message(number.to_string()).due_at(due(number)).header("x-delay-key", text(&number.to_string()));
+    let order = |number: usize| {
+        message(number.to_string()).due_at(due(number)).header("x-delay-key", text(&number.to_string()))
+    };
     send(&scene, Way::Port, (0..100).map(order)).await;
 
     let mut in_time = Vec::new();

@@ -74,7 +74,8 @@ async fn a_revoked_permission_takes_effect_within_five_seconds() {
 async fn an_internal_exchange_and_a_closed_front_take_no_publishes() {
     let port = PortScene::new().await;
     let internal = ExchangeDeclareOptions { internal: true, ..Default::default() };
-    let (kind, arguments) = (ExchangeKind::Custom("x-delayed-message".into()), table([("x-delayed-type", text("topic"))]));
+    let (kind, arguments) =
+        (ExchangeKind::Custom("x-delayed-message".into()), table([("x-delayed-type", text("topic"))]));
     port.app.channel.exchange_declare("inner".into(), kind, internal, arguments).await.unwrap();
     for exchange in ["inner", "holdover.to.later"] {
         assert_publish_refused(port.connect("guest:guest").await, later("", 1).to(exchange), 403, &["internal"]).await;
@@ -86,7 +87,8 @@ async fn a_client_is_told_what_holdovers_own_user_lacks() {
     let port = PortScene::new().await;
     let Vhost { user, .. } = &port.scene.vhost;
     port.scene.vhost.permit(user, [".*", "^holdover\\.", ".*"]).await;
-    assert_publish_refused(port.connect("guest:guest").await, later("", 1), 403, &[user, "write access", DELAYED]).await;
+    assert_publish_refused(port.connect("guest:guest").await, later("", 1), 403, &[user, "write access", DELAYED])
+        .await;
 
     let (closed, address) = (Vhost::new().await, port.scene.holdover.address("amqp").await);
     let app = Client::connect(&format!("amqp://guest:guest@{address}/{}", closed.name)).await;
@@ -105,7 +107,12 @@ async fn guest_cannot_log_in_from_another_address() {
         let script = r#"ip link set lo up && ip address add 192.0.2.1/32 dev lo && exec "$0" --exact "$1""#;
         let mut again = tokio::process::Command::new("unshare");
         again.args(["--map-root-user", "--net", "sh", "-c", script]).arg(std::env::current_exe().unwrap());
-        let output = again.arg("port::access::guest_cannot_log_in_from_another_address").env(INSIDE, "1").output().await.unwrap();
+        let output = again
+            .arg("port::access::guest_cannot_log_in_from_another_address")
+            .env(INSIDE, "1")
+            .output()
+            .await
+            .unwrap();
         let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
         return assert!(text.contains("1 passed"), "{text}");
     }

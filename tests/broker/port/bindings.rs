@@ -3,7 +3,10 @@
 use super::*;
 
 async fn bind(app: &Client, destination: &str, source: &str) {
-    app.channel.exchange_bind(destination.into(), source.into(), "#".into(), Default::default(), table([])).await.unwrap();
+    app.channel
+        .exchange_bind(destination.into(), source.into(), "#".into(), Default::default(), table([]))
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -15,13 +18,17 @@ async fn what_flows_through_such_a_binding_is_delayed_until_it_is_unbound() {
     scene.inbox.expect("delayed").await.assert_on_time(sent + 400);
 
     scene.holdover.stop().await;
-    let short_lived = message("expired").to("source").delay(1).with(|properties| properties.with_expiration("300".into()));
+    let short_lived =
+        message("expired").to("source").delay(1).with(|properties| properties.with_expiration("300".into()));
     wait_until(scene.client.send(short_lived).await + 400).await;
     scene.start_again().await;
     assert_eq!(scene.inbox.expect("expired").await.header_names(), ["x-delay", "x-holdover-id"]);
 
     let app = Client::connect(&url(&scene, "guest:guest").await).await;
-    app.channel.exchange_unbind(DELAYED.into(), "source".into(), "#".into(), Default::default(), table([])).await.unwrap();
+    app.channel
+        .exchange_unbind(DELAYED.into(), "source".into(), "#".into(), Default::default(), table([]))
+        .await
+        .unwrap();
     let outcome = app.try_send_all([message("unbound").to("source").mandatory()]).await.remove(0);
     assert!(matches!(outcome, Ok(lapin::Confirmation::Ack(Some(_)))), "{outcome:?}");
 }

@@ -73,7 +73,8 @@ async fn a_vhost_that_no_setting_names_is_served_also_after_a_restart() {
 async fn a_temporary_delay_exchange_bound_to_its_target_routes_by_cc_and_bcc_with_no_return() {
     let PortScene { app, scene } = PortScene::new().await;
     let temporary = ExchangeDeclareOptions { auto_delete: true, ..Default::default() };
-    let (kind, arguments) = (ExchangeKind::Custom("x-delayed-message".into()), table([("x-delayed-type", text("fanout"))]));
+    let (kind, arguments) =
+        (ExchangeKind::Custom("x-delayed-message".into()), table([("x-delayed-type", text("fanout"))]));
     app.channel.exchange_declare("Shop:Order_delay".into(), kind, temporary, arguments).await.unwrap();
     app.declare_exchange("Shop:Order").await;
     let (target, source) = ("Shop:Order".into(), "Shop:Order_delay".into());
@@ -81,7 +82,12 @@ async fn a_temporary_delay_exchange_bound_to_its_target_routes_by_cc_and_bcc_wit
     let mut inboxes = [app.subscribe("a", "Shop:Order", "copy").await, app.subscribe("b", "Shop:Order", "blind").await];
 
     let keys = |key| lapin::types::AMQPValue::FieldArray(vec![text(key)].into());
-    let order = message("order").to("Shop:Order_delay").delay(300).mandatory().header("CC", keys("copy")).header("BCC", keys("blind"));
+    let order = message("order")
+        .to("Shop:Order_delay")
+        .delay(300)
+        .mandatory()
+        .header("CC", keys("copy"))
+        .header("BCC", keys("blind"));
     let sent = app.send(order.with(|properties| properties.with_priority(5).with_expiration("60000".into()))).await;
     for inbox in &mut inboxes {
         let arrival = inbox.expect("order").await;

@@ -102,7 +102,8 @@ async fn headers_nested_too_deep_are_refused() {
     let scene = Scene::new().await;
     let mut client = Bare::connect(&scene, 0).await;
     let nested = |depth| {
-        let inner = (1..depth).fold(Vec::new(), |inner, _| raw_table::encode_array([Value { tag: b'A', data: &inner }]));
+        let inner =
+            (1..depth).fold(Vec::new(), |inner, _| raw_table::encode_array([Value { tag: b'A', data: &inner }]));
         bare::properties([bare::delay("1h"), Entry::new("deep", Value { tag: b'A', data: &inner })])
     };
     client.publish(1, EXCHANGE, &nested(64), b"");

@@ -60,7 +60,8 @@ async fn every_confirmed_message_survives_kill_9_under_load() {
     let load = async {
         for round in 0.. {
             let numbers = round * 100..(round + 1) * 100;
-            let outcomes = app.try_send_all(numbers.clone().map(|n| message(n.to_string()).to(EXCHANGE).delay(500))).await;
+            let outcomes =
+                app.try_send_all(numbers.clone().map(|n| message(n.to_string()).to(EXCHANGE).delay(500))).await;
             confirmed.extend(numbers.zip(&outcomes).filter(|(_, outcome)| outcome.is_ok()).map(|(number, _)| number));
             progress.send_replace(round);
             if outcomes.iter().any(Result::is_err) {

@@ -20,7 +20,8 @@ async fn a_renewed_certificate_is_served_without_a_restart() {
     let (old, new) = (Authority::generate(), Authority::generate());
     let (certificate, key) = old.issue("localhost");
     let (cert_file, key_file) = (scratch_file(certificate), scratch_file(key));
-    let mut scene = Scene::with(|settings| settings.set("proxy-cert-file", &cert_file).set("proxy-key-file", &key_file)).await;
+    let mut scene =
+        Scene::with(|settings| settings.set("proxy-cert-file", &cert_file).set("proxy-key-file", &key_file)).await;
     let mut early = connect(&scene, &old).await.unwrap();
 
     let (certificate, key) = new.issue("localhost");

@@ -16,9 +16,11 @@ async fn get_credential_refresh_and_the_brokers_errors_pass_through() {
     let got = port.app.channel.basic_get("direct".into(), BasicGetOptions::default()).await.unwrap().unwrap();
     assert!(got.data == [7; 300_000]);
     got.ack(Default::default()).await.unwrap();
-    assert_publish_refused(port.connect("guest:guest").await, message("").to("missing").delay(5), 404, &["missing"]).await;
+    assert_publish_refused(port.connect("guest:guest").await, message("").to("missing").delay(5), 404, &["missing"])
+        .await;
 
-    let connection = lapin::Connection::connect(&url(&port.scene, "guest:guest").await, Default::default()).await.unwrap();
+    let connection =
+        lapin::Connection::connect(&url(&port.scene, "guest:guest").await, Default::default()).await.unwrap();
     connection.update_secret("guest".into(), "test".into()).await.unwrap();
     let refused = lapin::Connection::connect(&url(&port.scene, "guest:wrong").await, Default::default()).await;
     assert_refused(refused, 403, &["Login was refused"]);
@@ -50,7 +52,10 @@ async fn names_and_values_that_are_not_text_are_held_as_bytes() {
     scene.client.declare_queue("raw", table([])).await;
     let kind = ExchangeKind::Custom("x-delayed-message".into());
     let app = Client::connect(&url(&scene, "guest:guest").await).await;
-    app.channel.exchange_declare("fan".into(), kind, Default::default(), table([("x-delayed-type", text("fanout"))])).await.unwrap();
+    app.channel
+        .exchange_declare("fan".into(), kind, Default::default(), table([("x-delayed-type", text("fanout"))]))
+        .await
+        .unwrap();
     app.bind("raw", "fan", "").await;
     let mut consumer = RawClient::consuming(&scene.vhost, "raw").await;
 
