@@ -20,3 +20,6 @@ pub use broker::{Broker, BrokerSettings, Node};
 pub use control::Control;
 pub use error::{BrokerError, Closed};
 pub use link::{Event, Link};
+
+/// A body size that no broker's `max_message_size` is below.
+pub const SAFE_SIZE: usize = 4096;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use futures_util::future::{join_all, try_join, try_join_all};
+use futures_util::future::{join_all, try_join_all, try_join3};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -11,7 +11,7 @@ use super::adopted::Adoption;
 use super::ingress::Ingress;
 use super::inlets::Inlets;
 use crate::context::{Context, TaskError};
-use crate::message::Message;
+use crate::message::{Message, Operation};
 use crate::topology::{Ownership, Plan, Topology};
 
 pub struct Entrance {
@@ -19,6 +19,8 @@ pub struct Entrance {
     pub ingress: Ingress,
     adoptions: Vec<Adoption>,
     pub inlets: Inlets,
+    /// The port's connections that hold messages here. The ingress stays open to them until they are done.
+    pub visitors: TaskTracker,
     /// Ends this vhost's tasks.
     pub stop: CancellationToken,
 }
@@ -29,12 +31,27 @@ impl Entrance {
     pub async fn barrier(&self, keyed: &[Message]) -> Result<(), TaskError> {
         let is_source = |adoption: &&Adoption| keyed.iter().any(|one| one.fields().queue == Some(&adoption.queue));
         let adopted = try_join_all(self.adoptions.iter().filter(is_source).map(Adoption::barrier));
-        try_join(self.ingress.barrier(), adopted).await.map(drop)
+        let inlets =
+            self.inlets.barrier(&self.ingress, |exchange| keyed.iter().any(|one| one.fields().exchange == exchange));
+        try_join3(self.ingress.barrier(), adopted, inlets).await.map(drop)
     }
 
     /// Like [`Ingress::settle`], for all of the vhost's queues.
     pub async fn settle(&self) -> Result<(), TaskError> {
-        try_join(self.ingress.settle(), try_join_all(self.adoptions.iter().map(Adoption::settle))).await.map(drop)
+        let inlets = async {
+            self.inlets.barrier(&self.ingress, |_| true).await?;
+            self.inlets.barrier(&self.ingress, |_| true).await
+        };
+        try_join3(self.ingress.settle(), try_join_all(self.adoptions.iter().map(Adoption::settle)), inlets)
+            .await
+            .map(drop)
+    }
+
+    /// Like [`Ingress::relay`], and after what has flowed through a binding into the same exchange.
+    pub async fn relay(&self, operations: Vec<Operation>) -> Result<(), TaskError> {
+        let is_target = |exchange: &str| operations.iter().any(|one| one.message.fields().exchange == exchange);
+        self.inlets.barrier(&self.ingress, is_target).await?;
+        self.ingress.relay(operations).await
     }
 }
 
@@ -84,6 +101,7 @@ impl Entrances {
             ingress,
             adoptions,
             inlets: Inlets::default(),
+            visitors: TaskTracker::new(),
             stop: self.stop.child_token(),
         });
         let (context, served) = (self.context.clone(), entrance.clone());
@@ -93,15 +111,23 @@ impl Entrances {
         self.tasks.spawn(async move {
             // Exported from zero, or Prometheus would miss the increase that the first messages make.
             let _series = series;
-            let Entrance { topology, ingress, adoptions, inlets, stop } = &*served;
+            let Entrance { topology, ingress, adoptions, inlets, visitors, stop } = &*served;
+            let last_stop = CancellationToken::new();
+            let see_visitors_out = async {
+                stop.cancelled().await;
+                visitors.close();
+                visitors.wait().await;
+                last_stop.cancel();
+            };
             let adopted = adoptions.iter().zip(duties);
             tokio::join!(
-                topology.keep(&context, topology_check, stop),
+                topology.keep(&context, topology_check, &last_stop),
                 stop.run_until_cancelled(Ownership::new(&context, topology).follow()),
                 ingress.consume(&context, topology, ingress_check, stop),
                 join_all(adopted.map(|(adoption, duties)| adoption.run(&context, topology, duties, stop))),
-                inlets.run(&context, topology, stop),
-                stop.run_until_cancelled(courier.run(&context, topology)),
+                inlets.run(&context, topology, ingress, stop),
+                last_stop.run_until_cancelled(courier.run(&context, topology)),
+                see_visitors_out,
             );
         });
         entrance

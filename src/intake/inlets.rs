@@ -1,16 +1,19 @@
 //! Takes in what flows through bindings into delayed exchanges. See [`crate::topology::inlet`].
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use lapin::types::FieldTable;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::consumer::{self, Batch, CHANNEL, PREFETCH, Rule};
+use super::ingress::Ingress;
 use super::parking::ParkingLog;
 use crate::amqp::content::Content;
 use crate::amqp::method::Deliver;
@@ -21,7 +24,7 @@ use crate::message::properties::Properties;
 use crate::message::{Id, death, delay};
 use crate::status::Check;
 use crate::topology::inlet::Inlet;
-use crate::topology::{Topology, names};
+use crate::topology::{Ownership, Topology, names};
 
 /// How often an inlet checks that its exchange is still delayed.
 const REVIEW: Duration = Duration::from_secs(5);
@@ -69,65 +72,105 @@ impl Inlets {
         Ok(())
     }
 
-    /// Deletes the inlet, if there is one, of an exchange that has been deleted.
-    pub async fn forget(&self, control: &Control, exchange: &str) -> Result<(), BrokerError> {
-        if self.exchanges.send_if_modified(|exchanges| exchanges.remove(exchange)) {
-            Inlet::of(exchange).delete(control).await?;
+    /// For an exchange that has been deleted and declared again: the bindings into the old one are not this one's.
+    pub async fn unbind_all(&self, control: &Control, exchange: &str) -> Result<(), BrokerError> {
+        if self.exchanges.borrow().contains(exchange) {
+            Inlet::of(exchange).unbind_all(control).await?;
         }
         Ok(())
     }
 
-    /// The list is kept in the store, since the broker cannot be asked for it.
-    pub(super) async fn run(&self, context: &Context, topology: &Topology, stop: &CancellationToken) {
-        let note = format!("inlets in {}", topology.vhost);
-        let start = async {
-            let mut kept = BTreeSet::new();
-            let mut retry = (Retry::default(), context.health.check(&topology.vhost, "inlets"));
-            while let Err(error) = self.recall(context, topology, &note, &mut kept).await {
-                retry.0.after(error, &mut retry.1, stop).await;
-            }
-            kept
-        };
-        let Some(mut kept) = stop.run_until_cancelled(start).await else { return };
-        let (mut changes, mut served, mut tasks) =
-            (self.exchanges.subscribe(), BTreeSet::new(), FuturesUnordered::new());
-        while !stop.is_cancelled() {
-            let wanted = changes.borrow_and_update().clone();
-            for exchange in &wanted {
-                if served.insert(exchange.clone()) {
-                    tasks.push(self.serve(context, topology, exchange.clone(), stop));
-                }
-            }
-            let list = serde_json::to_string(&wanted).unwrap_or_default();
+    /// A barrier in the inlet of each exchange that `matters`.
+    pub(super) async fn barrier(&self, ingress: &Ingress, matters: impl Fn(&str) -> bool) -> Result<(), TaskError> {
+        let exchanges: Vec<_> = self.exchanges.borrow().iter().filter(|exchange| matters(exchange)).cloned().collect();
+        let barriers = exchanges.into_iter().map(|exchange| async move {
+            let (inlet, mut served) = (Inlet::of(&exchange), self.exchanges.subscribe());
             tokio::select! {
-                Ok(()) = context.store.set_note(&note, Some(&list)), if wanted != kept => kept = wanted,
-                Some(ended) = tasks.next() => drop(served.remove(&ended)),
-                _ = changes.changed() => {}
-                () = stop.cancelled() => {}
+                passed = ingress.barrier_in(Some(&inlet.name)) => passed,
+                () = served.wait_for(|all| !all.contains(&exchange)).map(drop) => Ok(()),
             }
-        }
-        tasks.count().await;
+        });
+        try_join_all(barriers).await.map(drop)
     }
 
-    async fn recall(
+    pub(super) async fn run(
         &self,
         context: &Context,
         topology: &Topology,
-        note: &str,
-        kept: &mut BTreeSet<String>,
-    ) -> Result<(), TaskError> {
-        *kept = context.store.note(note).await?.and_then(|list| serde_json::from_str(&list).ok()).unwrap_or_default();
-        self.exchanges.send_modify(|exchanges| exchanges.extend(kept.iter().cloned()));
-        for exchange in &topology.plan.delayed_exchange {
-            self.discover(&context.broker, topology, &*topology.in_place().await, &exchange.name).await?;
+        ingress: &Ingress,
+        stop: &CancellationToken,
+    ) {
+        let serve_all = async {
+            let (mut changes, mut served, mut tasks) =
+                (self.exchanges.subscribe(), BTreeSet::new(), FuturesUnordered::new());
+            while !stop.is_cancelled() {
+                for exchange in
+                    changes.borrow_and_update().iter().filter(|exchange| served.insert(String::clone(exchange)))
+                {
+                    tasks.push(self.serve(context, topology, ingress, exchange.clone(), stop));
+                }
+                tokio::select! {
+                    Some(ended) = tasks.next() => { served.remove(&ended); }
+                    _ = changes.changed() => {}
+                    () = stop.cancelled() => {}
+                }
+            }
+            tasks.count().await;
+        };
+        let keep_list = async {
+            let (mut retry, mut check) = (Retry::default(), context.health.check(&topology.vhost, "list of inlets"));
+            loop {
+                let Err(error) = self.keep_list(context, topology, ingress, &mut check).await;
+                retry.after(error, &mut check, stop).await;
+            }
+        };
+        tokio::join!(serve_all, stop.run_until_cancelled(keep_list));
+    }
+
+    /// The broker cannot be asked for the list. So it is kept in the store, and told to the sidecar that consumes.
+    async fn keep_list(
+        &self,
+        context: &Context,
+        topology: &Topology,
+        ingress: &Ingress,
+        check: &mut Check,
+    ) -> Result<Infallible, TaskError> {
+        let (note, mut known) = (format!("inlets in {}", topology.vhost), BTreeSet::new());
+        let (mut changes, mut announcements) = (self.exchanges.subscribe(), ingress.announced.subscribe());
+        loop {
+            let kept: BTreeSet<String> =
+                context.store.note(&note).await?.and_then(|list| serde_json::from_str(&list).ok()).unwrap_or_default();
+            let mut news = &kept - &known;
+            ingress.announced.send_if_modified(|announced| {
+                news.append(announced);
+                false
+            });
+            self.exchanges
+                .send_if_modified(|exchanges| news.into_iter().filter(|new| exchanges.insert(new.clone())).count() > 0);
+            for exchange in &topology.plan.delayed_exchange {
+                self.discover(&context.broker, topology, &*topology.in_place().await, &exchange.name).await?;
+            }
+            known = changes.borrow_and_update().clone();
+            if known != kept {
+                context.store.set_note(&note, serde_json::to_string(&known).ok().as_deref()).await?;
+            }
+            check.pass();
+            if !Ownership::new(context, topology).role().takes_from_queues() {
+                try_join_all(known.iter().map(|exchange| ingress.announce(exchange))).await?;
+            }
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = announcements.changed() => {}
+                () = tokio::time::sleep(REVIEW) => {}
+            }
         }
-        Ok(())
     }
 
     async fn serve(
         &self,
         context: &Context,
         topology: &Topology,
+        ingress: &Ingress,
         exchange: String,
         stop: &CancellationToken,
     ) -> String {
@@ -137,6 +180,7 @@ impl Inlets {
             let mut rule = InletRule {
                 context,
                 topology,
+                ingress,
                 inlets: self,
                 exchange: &exchange,
                 inlet: Inlet::of(&exchange),
@@ -155,6 +199,7 @@ impl Inlets {
 struct InletRule<'a> {
     context: &'a Context,
     topology: &'a Topology,
+    ingress: &'a Ingress,
     inlets: &'a Inlets,
     exchange: &'a str,
     inlet: Inlet,
@@ -178,12 +223,15 @@ impl InletRule<'_> {
         let Some(link) = stop.run_until_cancelled(subscribe).await.transpose()? else { return Ok(()) };
         check.pass();
         let outlive_exchange = async {
-            // After a broker restart, clients get time to declare a transient exchange again.
             for front in std::iter::repeat(names::front(exchange).unwrap_or_default()) {
                 tokio::time::sleep(REVIEW).await;
                 let control = topology.in_place().await;
                 if topology.exists(&context.broker, &control, &front).await.is_ok_and(|exists| !exists) {
-                    return inlets.forget(&control, exchange).await;
+                    inlet.unbind_all(&control).await?;
+                    if inlet.is_empty(&control).await? {
+                        inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
+                        return inlet.delete(&control).await;
+                    }
                 }
             }
             Ok(())
@@ -191,7 +239,7 @@ impl InletRule<'_> {
         tokio::select! {
             ended = consumer::drain(context, topology, link, &inlet.name, self, stop) => ended,
             // Deleting the queue ends its consumer.
-            Err(error) = outlive_exchange => Err(error.into()),
+            Err(error) = outlive_exchange => Err(TaskError::Broker(error)),
         }
     }
 
@@ -209,6 +257,11 @@ impl InletRule<'_> {
 
 impl Rule for InletRule<'_> {
     fn take(&mut self, deliver: Deliver<'_>, content: &Content, batch: &mut Batch) {
+        if deliver.exchange == names::ANSWERS.as_bytes()
+            && let Some(watcher) = self.ingress.take_marker(content, self.context.broker.user())
+        {
+            return batch.watchers.push(watcher);
+        }
         let revived = Some(content.properties())
             .filter(|_| deliver.exchange == self.inlet.expired.as_bytes())
             .and_then(|properties| death::revive(Properties::parse(properties).ok()?, &self.inlet.name));
@@ -230,7 +283,7 @@ impl Rule for InletRule<'_> {
         };
         let ids = &self.context.ids;
         let held = match source {
-            b"" => Err(Unfit::NoBinding),
+            _ if source.is_empty() || source == names::ANSWERS.as_bytes() => Err(Unfit::NoBinding),
             _ => arrival.hold_delivery(
                 properties,
                 self.topology.plan.key_from(self.exchange),

@@ -86,11 +86,11 @@ impl Dispatcher {
         true
     }
 
-    /// Ends the gate's check: with whether each keyed message is still to go, or `None` if the check failed.
-    pub fn handle_check(&mut self, sealed: Option<Vec<bool>>, now: Instant) {
-        let mut sealed = sealed.map(Vec::into_iter);
+    /// Ends the gate's check: with whether each keyed message is still to go, or `None` if that is not known yet.
+    pub fn handle_check(&mut self, verdicts: Vec<Option<bool>>, now: Instant) {
+        let mut verdicts = verdicts.into_iter();
         for item in self.gate.end_check() {
-            let goes = if item.message.has_key() { sealed.as_mut().and_then(Iterator::next) } else { Some(true) };
+            let goes = if item.message.has_key() { verdicts.next().flatten() } else { Some(true) };
             match goes {
                 Some(true) => drop(self.dispatch(Item { cleared: true, ..item }, now)),
                 Some(false) => {}

@@ -2,7 +2,9 @@
 //!
 //! The `releaser` does the I/O. It claims from the store and hands messages to the `dispatcher`, which sends
 //! them past `stalls` and through the `gate` to the `publisher`. Those four are pure, and are given the time.
+//! The `checker` finds out for the gate whether a keyed message has been cancelled.
 
+mod checker;
 mod dispatcher;
 mod gate;
 mod janitor;

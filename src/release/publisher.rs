@@ -7,17 +7,15 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::{Item, Load};
-use crate::amqp::Closed;
 use crate::amqp::frame::Outbox;
 use crate::amqp::method::{Confirm, Publish};
+use crate::amqp::{Closed, SAFE_SIZE};
 use crate::clock::{Millis, Now};
 use crate::message::properties::{Properties, Property};
 use crate::message::{Fields, Id, delay};
 use crate::store::Siding;
 
 const MAX_CHANNELS: u16 = 256;
-/// No broker's `max_message_size` is lower.
-const SAFE_SIZE: usize = 4096;
 const MAX_PROVEN: usize = 10_000;
 /// A queue without a majority never confirms, and soon has the broker stop reading the whole connection.
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(5);
@@ -254,18 +252,16 @@ impl Publisher {
         items
     }
 
-    /// Fails each line's oldest message if it has gone unconfirmed for too long, counting from `since` at the
+    /// Fails the messages that have gone unconfirmed for too long, counting from `since` at the
     /// earliest. Says whether there was one, after which the connection is of no more use.
     pub fn time_out(&mut self, since: Instant, now: Instant) -> bool {
         let before = self.outcomes.len();
         for (name, line) in &mut self.lines {
-            let Some(oldest) = line.in_flight.front() else { continue };
             let limit =
                 if name.routing_key.is_some() && line.in_flight.len() == 1 { RETRY_TIMEOUT } else { CONFIRM_TIMEOUT };
-            if now > oldest.at.1.max(since) + limit {
-                let why = Outcome::Failed("the broker did not confirm; a queue may have lost its majority");
-                self.outcomes.extend(line.in_flight.pop_front().map(|sent| (sent.item, why)));
-            }
+            let overdue = line.in_flight.partition_point(|sent| now > sent.at.1.max(since) + limit);
+            let why = || Outcome::Failed("the broker did not confirm; a queue may have lost its majority");
+            self.outcomes.extend(line.in_flight.drain(..overdue).map(|sent| (sent.item, why())));
         }
         self.outcomes.len() > before
     }

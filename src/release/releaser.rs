@@ -3,9 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, OptionFuture};
-
+use super::checker::Checker;
 use super::dispatcher::Dispatcher;
 use super::{Item, Settings};
 use crate::amqp::{BrokerError, Closed, Event, Link};
@@ -18,8 +16,6 @@ use crate::store::{Budget, Schedule};
 
 /// Timers run on the monotonic clock, so a step of the wall clock is noticed only on waking.
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
-/// How long keyed messages may wait for the ingress queue before they make room for others.
-const BARRIER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Retries that hang must leave channels for the rest.
 const MAX_RETRY_LINES: usize = 64;
 
@@ -61,7 +57,7 @@ struct Releaser<'a> {
     dispatcher: Dispatcher,
 }
 
-impl<'a> Releaser<'a> {
+impl Releaser<'_> {
     fn now(&self) -> (Now, Instant) {
         (self.context.clock.now(), Instant::now())
     }
@@ -89,7 +85,8 @@ impl<'a> Releaser<'a> {
 
     /// Ends without an error when it is time to stop, or to try a fresh connection.
     async fn serve(&mut self, link: &mut Link) -> Result<(), TaskError> {
-        let (stop, mut check) = (&self.entrance.stop, None);
+        let stop = &self.entrance.stop;
+        let mut checker = Checker::new(self.entrance, self.schedule.clone(), &self.context.clock);
         let blocked = self.context.metrics.broker_blocked.with_label_values(&[&self.entrance.topology.vhost]);
         let (mut unblocked_at, mut tended_at) = (Instant::now(), Instant::now());
         loop {
@@ -111,7 +108,7 @@ impl<'a> Releaser<'a> {
             let is_stopping = stop.is_cancelled();
             let pause = if is_stopping || link.alarm().is_some() { LONGEST_SLEEP } else { self.claim().await? };
             if let Some(keyed) = self.dispatcher.gate.begin_check() {
-                check = Some(self.check(keyed));
+                checker.begin(keyed);
             }
             let now = self.now();
             self.dispatcher.publisher.send(link.outbox(), now);
@@ -122,10 +119,7 @@ impl<'a> Releaser<'a> {
             }
             tokio::select! {
                 biased;
-                Some(sealed) = OptionFuture::from(check.as_mut()) => {
-                    check = None;
-                    self.dispatcher.handle_check(sealed, Instant::now());
-                }
+                verdicts = checker.verdicts() => self.dispatcher.handle_check(verdicts, Instant::now()),
                 event = link.next() => self.handle(event?),
                 () = self.schedule.changed() => {}
                 () = stop.cancelled(), if !is_stopping => {}
@@ -198,19 +192,6 @@ impl<'a> Releaser<'a> {
             self.dispatcher.stalls.next_retry().filter(|_| self.free_retry_lines() > 0).map(|at| at - instant);
         let next_turn = self.settings.pace.allowance(instant).err().map_or(Duration::ZERO, |at| at - instant);
         next_due.into_iter().chain(next_retry).min().unwrap_or(LONGEST_SLEEP).max(next_turn).min(LONGEST_SLEEP)
-    }
-
-    /// Lets earlier cancels through the queues, then seals the messages that are left.
-    fn check(&self, keyed: Vec<Message>) -> BoxFuture<'a, Option<Vec<bool>>> {
-        let (entrance, schedule) = (self.entrance, self.schedule.clone());
-        let check = async move {
-            if keyed.is_empty() {
-                return Some(Vec::new());
-            }
-            entrance.barrier(&keyed).await.ok()?;
-            schedule.seal(&keyed).await.ok()
-        };
-        tokio::time::timeout(BARRIER_TIMEOUT, check).map(|checked| checked.ok().flatten()).boxed()
     }
 
     fn settle(&mut self) {

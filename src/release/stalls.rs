@@ -67,7 +67,9 @@ impl Stalls {
         let is_in_the_way = |siding| self.stalls.get(siding).is_some_and(|stall| !stall.has_in_round(item));
         // What waited for its destination is older than all that waits for its exchange.
         let skips_exchange = item.round.as_ref().is_some_and(|round| round.routing_key.is_some());
-        let siding = if is_in_the_way(&destination) {
+        let siding = if item.round.is_none() && is_in_the_way(&exchange) {
+            exchange
+        } else if is_in_the_way(&destination) {
             destination
         } else if self.paused.contains(fields.exchange) {
             if skips_exchange { destination } else { exchange }

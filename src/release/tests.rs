@@ -113,7 +113,7 @@ fn a_keyed_message_holds_back_only_its_own_destination() {
     let mut bench = Bench::with([keyed(1), keyed(2), message(3, "x", "a"), message(4, "x", "b")]);
     assert_eq!(bench.sent(), [(4, 1)]);
     assert_eq!(bench.dispatcher.gate.begin_check(), Some(vec![keyed(1), keyed(2)]));
-    bench.dispatcher.handle_check(Some(vec![false, true]), bench.now);
+    bench.dispatcher.handle_check(vec![Some(false), Some(true)], bench.now);
     assert_eq!(bench.sent(), [(2, 1), (3, 1)]);
 }
 
@@ -126,4 +126,24 @@ fn what_was_in_flight_on_a_lost_connection_is_sent_again() {
     assert_eq!(bench.fates(), [(2, Fate::Unsent)]);
     bench.dispatcher.handle_connect(8, Duration::ZERO, bench.now);
     assert_eq!(bench.sent(), [(1, 1)]);
+}
+
+#[test]
+fn a_new_message_does_not_overtake_those_that_wait_for_its_exchange() {
+    let mut bench = Bench::with([message(1, "x", "k")]);
+    bench.sent();
+    bench.dispatcher.stalls.add(&Siding::for_exchange("x"), 0, bench.now);
+    bench.confirm(1, 1, false);
+    bench.fates();
+    bench.claim(message(9, "x", "k"));
+    assert_eq!(bench.fates(), [(9, Fate::Waiting(Siding::for_exchange("x")))]);
+}
+
+#[test]
+fn all_that_goes_unconfirmed_makes_room_at_once_whatever_its_routing_keys() {
+    let mut bench = Bench::with((1..=50).map(|id| message(id, "x", &id.to_string())));
+    bench.sent();
+    assert!(!bench.dispatcher.publisher.time_out(bench.now, bench.now + Duration::from_secs(4)));
+    assert!(bench.dispatcher.publisher.time_out(bench.now, bench.now + Duration::from_secs(6)));
+    assert_eq!(bench.fates().iter().filter(|(_, fate)| matches!(fate, Fate::Waiting(_))).count(), 50);
 }

@@ -8,7 +8,7 @@ use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 
 use super::declare;
-use super::names::PREFIX;
+use super::names::{ANSWERS, PREFIX};
 use crate::amqp::{BrokerError, Control};
 use crate::codec::clip;
 
@@ -39,12 +39,30 @@ impl Inlet {
                     .queue_bind(name.into(), name.into(), "".into(), Default::default(), FieldTable::default())
                     .await?;
             }
-            Ok(())
+            // Holdover's own markers come in by this way.
+            let (name, durable) = (&*self.name, ExchangeDeclareOptions { durable: true, ..Default::default() });
+            channel.exchange_declare(ANSWERS.into(), ExchangeKind::Direct, durable, FieldTable::default()).await?;
+            channel
+                .queue_bind(name.into(), ANSWERS.into(), name.into(), Default::default(), FieldTable::default())
+                .await
         };
         control.request(declare).await
     }
 
-    /// For when the delayed exchange has been deleted, and its bindings should have gone with it.
+    /// Removes the bindings into the inlet, as the broker removes those into an exchange that is deleted.
+    pub async fn unbind_all(&self, control: &Control) -> Result<(), BrokerError> {
+        control
+            .request(
+                |channel| async move { channel.exchange_delete(self.name.as_str().into(), Default::default()).await },
+            )
+            .await
+    }
+
+    pub async fn is_empty(&self, control: &Control) -> Result<bool, BrokerError> {
+        let queues = [control.queue(&self.name).await?, control.queue(&self.expired).await?];
+        Ok(queues.iter().flatten().all(|queue| queue.message_count() == 0))
+    }
+
     pub async fn delete(&self, control: &Control) -> Result<(), BrokerError> {
         let delete = |channel: lapin::Channel| async move {
             for name in [&*self.name, &*self.expired] {

@@ -90,8 +90,8 @@ impl Courier {
         for parcel in group.iter().flat_map(|errand| &errand.parcels) {
             let (properties, body) = parcel.encode(context.broker.user());
             let (exchange, routing_key) = parcel.address();
-            // The sidecar that an answer is for may have gone.
-            let mandatory = !matches!(parcel, Parcel::Answer(_));
+            // The sidecar or the inlet that the others are for may have gone.
+            let mandatory = exchange == names::RELAY;
             let publish = Publish { mandatory, ..Publish::to(exchange.as_bytes(), routing_key.as_bytes()) };
             link.outbox().publish(CHANNEL, publish, &properties, &body);
             *last_tag += 1;

@@ -6,6 +6,7 @@ mod markers;
 mod parcel;
 mod rule;
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,8 +24,10 @@ use self::parcel::Parcel;
 use self::rule::IngressRule;
 use super::consumer::{self, CHANNEL, PREFETCH, Watcher};
 use crate::amqp::Link;
+use crate::amqp::content::Content;
 use crate::context::{Context, Retry, TaskError};
 use crate::message::Operation;
+use crate::message::properties::Properties;
 use crate::status::Check;
 use crate::store::StoreError;
 use crate::topology::{Topology, names};
@@ -36,13 +39,18 @@ pub struct Ingress {
     errands: mpsc::Sender<Errand>,
     markers: Arc<Markers>,
     broker_clock: watch::Sender<Option<BrokerClock>>,
+    /// The exchanges whose inlets other sidecars have announced, until they are served.
+    pub(super) announced: watch::Sender<BTreeSet<String>>,
 }
 
 impl Ingress {
     pub fn new() -> (Self, Courier) {
         let markers = Arc::new(Markers::new());
         let (errands, courier) = Courier::new(markers.clone());
-        (Self { errands, markers, broker_clock: watch::Sender::default() }, courier)
+        (
+            Self { errands, markers, broker_clock: watch::Sender::default(), announced: watch::Sender::default() },
+            courier,
+        )
     }
 
     /// Sends keyed operations through the queue, and returns once the broker has confirmed them.
@@ -53,9 +61,20 @@ impl Ingress {
     /// Returns once everything that the broker confirmed into the queue before this call is in the store of
     /// whichever sidecar consumes it. Waits for as long as none does.
     pub async fn barrier(&self) -> Result<(), TaskError> {
+        self.barrier_in(None).await
+    }
+
+    /// A barrier in the queue of this inlet, or else in the ingress queue.
+    pub(super) async fn barrier_in(&self, inlet: Option<&str>) -> Result<(), TaskError> {
         // From 4.0 a quorum queue has a line for each priority, and either can overtake the other.
         let [(low, first), (high, second)] = [self.markers.expect(), self.markers.expect()];
-        let markers = || [(low, 0), (high, u8::MAX)].map(|(token, priority)| Parcel::Marker { token, priority });
+        let markers = || {
+            [(low, 0), (high, u8::MAX)].map(|(token, priority)| Parcel::Marker {
+                token,
+                priority,
+                inlet: inlet.map(Into::into),
+            })
+        };
         let (mut arrivals, mut patience) = (pin!(join(first, second)), FIRST_RESEND);
         loop {
             self.send(markers().into()).await?;
@@ -72,6 +91,19 @@ impl Ingress {
         self.barrier().await?;
         // These markers enter the queue's log after the acknowledgements of the first.
         self.barrier().await
+    }
+
+    /// Tells the sidecar that consumes the ingress queue about an inlet.
+    pub(super) async fn announce(&self, exchange: &str) -> Result<(), TaskError> {
+        self.send(vec![Parcel::Inlet(exchange.into())]).await
+    }
+
+    /// What to do once a marker that came through an inlet is acknowledged.
+    pub(super) fn take_marker(&self, content: &Content, user: &str) -> Option<Watcher> {
+        match Parcel::decode(&Properties::parse(content.properties()).ok()?, content.body(), user) {
+            Ok(Parcel::Marker { token, .. }) => Some(self.answer(token)),
+            _ => None,
+        }
     }
 
     async fn send(&self, parcels: Vec<Parcel>) -> Result<(), TaskError> {

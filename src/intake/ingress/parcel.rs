@@ -14,6 +14,7 @@ use crate::topology::names;
 const OPERATIONS: &[u8] = b"holdover.operations.1";
 const MARKER: &[u8] = b"holdover.marker.1";
 const ANSWER: &[u8] = b"holdover.answer.1";
+const INLET: &[u8] = b"holdover.inlet.1";
 const ACTIONS: [Action; 3] = [Action::Replace, Action::Keep, Action::Cancel];
 /// Operations share a parcel up to this size, which any broker's `max_message_size` allows.
 pub const SHARED_SIZE: usize = 64 << 10;
@@ -25,9 +26,13 @@ pub enum Parcel {
     Marker {
         token: Token,
         priority: u8,
+        /// The queue to go through, if not the ingress queue.
+        inlet: Option<String>,
     },
     /// Goes to the sender of a marker that another sidecar took.
     Answer(Token),
+    /// Names an exchange that has an inlet.
+    Inlet(String),
 }
 
 impl Parcel {
@@ -54,7 +59,8 @@ impl Parcel {
     pub fn address(&self) -> (&'static str, String) {
         match self {
             Self::Answer(token) => (names::ANSWERS, markers::sender_of(*token)),
-            Self::Operations(_) | Self::Marker { .. } => (names::RELAY, String::new()),
+            Self::Marker { inlet: Some(queue), .. } => (names::ANSWERS, queue.clone()),
+            Self::Operations(_) | Self::Marker { .. } | Self::Inlet(_) => (names::RELAY, String::new()),
         }
     }
 
@@ -62,7 +68,8 @@ impl Parcel {
     pub fn encode(&self, user: &str) -> (Vec<u8>, Vec<u8>) {
         let base = Properties::default().with(Property::UserId, user.as_bytes()).with(Property::DeliveryMode, &[2][..]);
         match self {
-            Self::Marker { token, priority } => (
+            Self::Inlet(exchange) => (base.with(Property::Type, INLET).encode(), exchange.clone().into()),
+            Self::Marker { token, priority, .. } => (
                 base.with(Property::Type, MARKER).with(Property::Priority, &[*priority][..]).encode(),
                 token.to_be_bytes().into(),
             ),
@@ -84,7 +91,8 @@ impl Parcel {
         }
         let mut reader = Reader(body);
         match properties.get(Property::Type) {
-            Some(MARKER) => Ok(Self::Marker { token: reader.u128()?, priority: 0 }),
+            Some(MARKER) => Ok(Self::Marker { token: reader.u128()?, priority: 0, inlet: None }),
+            Some(INLET) => Ok(Self::Inlet(String::from_utf8_lossy(body).into_owned())),
             Some(ANSWER) => Ok(Self::Answer(reader.u128()?)),
             Some(OPERATIONS) => {
                 let mut operations = Vec::new();

@@ -1,9 +1,11 @@
 //! Bounds the memory of held messages that are not yet stored: for one connection, and for all together.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use prometheus::IntGauge;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 /// The largest message that can be held, which is the highest default of `max_message_size`.
 pub const MAX_MESSAGE: u64 = 128 << 20;
@@ -12,19 +14,35 @@ pub const PER_CONNECTION: usize = MAX_MESSAGE as usize + (1 << 20);
 /// What every connection may use without asking, so that none can hold up small messages.
 const FREE: usize = 64 << 10;
 /// What all connections share beyond that. One that needs more takes all of it.
-pub const SHARED: usize = 16 << 20;
+const SHARED: usize = 16 << 20;
 const STEP: usize = 64 << 10;
+/// How long a connection may sit on what it has borrowed while none is left for others.
+const LOAN: Duration = Duration::from_secs(10);
+
+pub struct Budget {
+    bytes: Arc<Semaphore>,
+    /// Each connection that waits for some holds a clone.
+    queue: Arc<()>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { bytes: Arc::new(Semaphore::new(SHARED)), queue: Arc::default() }
+    }
+}
 
 pub struct Allowance {
-    shared: Arc<Semaphore>,
+    shared: Arc<Budget>,
+    /// When something was last given back, or first borrowed.
+    moved_at: Instant,
     borrowed: Option<OwnedSemaphorePermit>,
     used: usize,
     gauge: IntGauge,
 }
 
 impl Allowance {
-    pub fn new(shared: Arc<Semaphore>, gauge: IntGauge) -> Self {
-        Self { shared, borrowed: None, used: 0, gauge }
+    pub fn new(shared: Arc<Budget>, gauge: IntGauge) -> Self {
+        Self { shared, moved_at: Instant::now(), borrowed: None, used: 0, gauge }
     }
 
     pub fn used(&self) -> usize {
@@ -43,7 +61,7 @@ impl Allowance {
 
     pub fn try_reserve(&mut self, bytes: usize) -> bool {
         if let Ok(shortfall @ 1..) = u32::try_from(self.shortfall(bytes)) {
-            let Ok(more) = self.shared.clone().try_acquire_many_owned(shortfall) else { return false };
+            let Ok(more) = self.shared.bytes.clone().try_acquire_many_owned(shortfall) else { return false };
             self.add(more);
         }
         self.used += bytes;
@@ -53,19 +71,39 @@ impl Allowance {
 
     /// Waits for what [`Allowance::try_reserve`] lacked. The result is for [`Allowance::add`].
     pub fn borrow(&self, bytes: usize) -> impl Future<Output = Option<OwnedSemaphorePermit>> + use<> {
-        let borrowing = self.shared.clone().acquire_many_owned(self.shortfall(bytes).max(0) as u32);
-        async { borrowing.await.ok() }
+        let borrowing = self.shared.bytes.clone().acquire_many_owned(self.shortfall(bytes).max(0) as u32);
+        let place = self.shared.queue.clone();
+        async move {
+            let _place = place;
+            borrowing.await.ok()
+        }
+    }
+
+    /// For a connection with no write under way: ends with `true` once it has kept others waiting for too long.
+    pub fn overstays(&self, is_idle: bool) -> impl Future<Output = bool> + use<> {
+        let loan = (is_idle && self.has_borrowed()).then(|| (self.shared.clone(), self.moved_at + LOAN));
+        async move {
+            let Some((shared, due)) = loan else { return false };
+            tokio::time::sleep_until(due).await;
+            while Arc::strong_count(&shared.queue) == 1 {
+                tokio::time::sleep(LOAN / 10).await;
+            }
+            true
+        }
     }
 
     pub fn add(&mut self, more: OwnedSemaphorePermit) {
         match &mut self.borrowed {
             Some(borrowed) => borrowed.merge(more),
-            None => self.borrowed = Some(more),
+            None => (self.borrowed, self.moved_at) = (Some(more), Instant::now()),
         }
     }
 
     pub fn release(&mut self, bytes: usize) {
         self.used -= bytes;
+        if bytes > 0 {
+            self.moved_at = Instant::now();
+        }
         self.gauge.sub(bytes as i64);
         let excess = self.shortfall(0).min(0).unsigned_abs();
         self.borrowed.take_if(|borrowed| borrowed.split(excess).is_some() && borrowed.num_permits() == 0);

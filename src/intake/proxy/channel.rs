@@ -33,6 +33,18 @@ pub enum Publishing {
     },
 }
 
+impl Publishing {
+    /// Counts a body frame of a forwarded message, if that is what is expected.
+    pub fn forward_body(&mut self, frame: &Frame) -> bool {
+        let (Self::Forwarding { bytes_left }, Kind::Body) = (&mut *self, frame.kind) else { return false };
+        *bytes_left = bytes_left.saturating_sub(frame.payload().len() as u64);
+        if *bytes_left == 0 {
+            *self = Self::Idle;
+        }
+        true
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Transaction {
     pub held: Vec<Operation>,
@@ -89,6 +101,11 @@ impl Channel {
         self.phase = phase;
         let partial = match std::mem::take(&mut self.publishing) {
             Publishing::Holding { size, .. } => size,
+            // The broker assembles messages even on a channel that it has closed, and objects to half of one.
+            forwarding @ Publishing::Forwarding { .. } => {
+                self.publishing = forwarding;
+                0
+            }
             _ => 0,
         };
         partial + self.transaction.take().map_or(0, |transaction| transaction.bytes)

@@ -30,10 +30,10 @@ impl Confirms {
         !self.forwarded.is_empty()
     }
 
-    /// The oldest `count` held publishes are durable. Returns what to tell the client.
-    pub fn handle_stored(&mut self, count: usize) -> Vec<Confirm> {
+    /// The oldest `count` held publishes are durable, or have failed. Returns what to tell the client.
+    pub fn handle_written(&mut self, count: usize, is_stored: bool) -> Vec<Confirm> {
         let tags = self.held.drain(..count.min(self.held.len())).collect();
-        self.announce(tags, true)
+        self.announce(tags, is_stored)
     }
 
     /// Returns what to tell the client.
@@ -66,7 +66,7 @@ mod tests {
     enum Step {
         Hold,
         Forward,
-        Store(usize),
+        Store(usize, bool),
         Broker { pick: prop::sample::Index, multiple: bool, ack: bool },
         Reopen,
     }
@@ -75,7 +75,7 @@ mod tests {
         prop_oneof![
             8 => Just(Step::Hold),
             8 => Just(Step::Forward),
-            3 => (0..6usize).prop_map(Step::Store),
+            3 => (0..6usize, any::<bool>()).prop_map(|(count, is_stored)| Step::Store(count, is_stored)),
             5 => any::<(prop::sample::Index, bool, bool)>().prop_map(|(pick, multiple, ack)| Step::Broker { pick, multiple, ack }),
             1 => Just(Step::Reopen),
         ]
@@ -120,10 +120,10 @@ mod tests {
                         (client.published, client.forwarded) = (client.published + 1, client.forwarded + 1);
                         client.open.insert(client.published, Some(client.forwarded));
                     }
-                    Step::Store(count) => {
+                    Step::Store(count, is_stored) => {
                         let held = client.open.iter().filter(|(_, broker)| broker.is_none()).map(|(tag, _)| *tag);
                         let expected = held.take(count).collect();
-                        client.expect(confirms.handle_stored(count), expected, true);
+                        client.expect(confirms.handle_written(count, is_stored), expected, is_stored);
                     }
                     Step::Broker { pick, multiple, ack } => {
                         let confirm = Confirm { tag: pick.index(client.forwarded as usize + 1) as u64, multiple, ack };

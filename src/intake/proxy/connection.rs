@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
 use super::Port;
 use super::allowance::Allowance;
 use super::channel::{Channel, Phase};
@@ -24,6 +26,9 @@ use crate::intake::Entrance;
 
 /// How long an ending connection waits for confirms, and for a slow peer to take what is left.
 const FAREWELL: Duration = Duration::from_secs(5);
+
+const OVERSTAYED: &str =
+    "an unfinished message or an open transaction has kept Holdover's buffers from others for 10 s";
 
 /// Why a connection ends.
 #[derive(Debug)]
@@ -61,6 +66,8 @@ pub struct Connection {
     pub verdicts: Verdicts,
     /// Set before the first message is held.
     pub entrance: Option<Arc<Entrance>>,
+    /// Keeps the entrance relaying, at shutdown, until this connection's writes are done.
+    pub visit: Option<TaskTrackerToken>,
     pub writes: Writes,
     pub allowance: Allowance,
     pub pulse: Pulse,
@@ -80,6 +87,7 @@ impl Connection {
             request: None,
             verdicts: Verdicts::default(),
             entrance: None,
+            visit: None,
             writes: Writes::default(),
             allowance: Allowance::new(port.budget.clone(), port.context.metrics.proxy.buffered_bytes.clone()),
             pulse: Pulse::new(terms.heartbeat),
@@ -97,9 +105,11 @@ impl Connection {
             if let Err(end) = self.take_client_frames().await {
                 break end;
             }
+            let overstays = self.allowance.overstays(self.writes.is_idle());
             tokio::select! {
                 biased;
                 () = &mut stopped => break End::Closed(Closed::new(Closed::CONNECTION_FORCED, "Holdover is shutting down")),
+                true = overstays => break End::Closed(Closed::new(Closed::RESOURCE_ERROR, OVERSTAYED)),
                 pumped = self.pump(true) => if let Err(end) = pumped {
                     break end;
                 },
@@ -112,6 +122,7 @@ impl Connection {
     async fn finish(&mut self, end: End) {
         // Nobody can be told any more, so a blocked store is not waited for.
         let _ = tokio::time::timeout(FAREWELL, self.store_accepted()).await;
+        self.visit = None;
         if let End::Closed(closed) = end {
             if closed.code != Closed::CONNECTION_FORCED {
                 tracing::warn!(vhost = self.terms.vhost, %closed, "closing a client's connection");
@@ -132,7 +143,9 @@ impl Connection {
 
     /// Like [`Connection::drain_writes`], but goes on whichever peer has left.
     async fn store_accepted(&mut self) {
-        while !self.writes.is_idle() && std::future::poll_fn(|cx| self.poll_writes(cx)).await.is_ok() {}
+        while !self.writes.is_idle() {
+            let _ = std::future::poll_fn(|cx| self.poll_writes(cx)).await;
+        }
     }
 
     pub async fn drain_writes(&mut self) -> Result<(), End> {

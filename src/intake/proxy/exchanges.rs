@@ -140,7 +140,7 @@ impl Connection {
                 entrance.inlets.discover(&context.broker, &entrance.topology, &control, &name).await?;
                 return Ok(false);
             }
-            entrance.inlets.forget(&control, &name).await?;
+            entrance.inlets.unbind_all(&control, &name).await?;
             declare::front(&control, &front, Front::Closed { durable: bits & DURABLE != 0 }).await?;
             declare::tie(&control, &front, &name).await.map(|()| true)
         };

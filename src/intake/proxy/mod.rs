@@ -24,7 +24,7 @@ mod writes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpStream};
@@ -33,13 +33,14 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::allowance::Budget;
 use self::connection::Connection;
 use self::handshake::HandshakeError;
 use self::own_user::OwnUser;
 pub use self::settings::{Listen, PortFlags};
 use super::Entrances;
-use crate::amqp::Closed;
 use crate::amqp::wire::{Socket, Wire};
+use crate::amqp::{Closed, SAFE_SIZE};
 use crate::context::Context;
 
 /// For TLS, the login and opening the vhost together.
@@ -55,7 +56,9 @@ pub struct Port {
     own_user: OwnUser,
     flags: PortFlags,
     tls: Option<TlsAcceptor>,
-    budget: Arc<Semaphore>,
+    budget: Arc<Budget>,
+    /// The largest body that the broker has agreed to.
+    proven_size: AtomicUsize,
     /// Rises when a client makes an exchange delayed or deletes one, which outdates every connection's verdicts.
     topology_changes: AtomicU64,
     stop: CancellationToken,
@@ -69,9 +72,17 @@ impl Port {
         tls: Option<TlsAcceptor>,
         stop: CancellationToken,
     ) -> Self {
-        let (own_user, budget) =
-            (OwnUser::new(context.clone(), entrances), Arc::new(Semaphore::new(allowance::SHARED)));
-        Self { context, own_user, flags, tls, budget, topology_changes: AtomicU64::new(0), stop }
+        let (own_user, budget) = (OwnUser::new(context.clone(), entrances), Arc::default());
+        Self {
+            context,
+            own_user,
+            flags,
+            tls,
+            budget,
+            proven_size: SAFE_SIZE.into(),
+            topology_changes: AtomicU64::new(0),
+            stop,
+        }
     }
 
     pub async fn serve(self, listener: TcpListener, tasks: TaskTracker) {

@@ -146,6 +146,10 @@ impl Connection {
         arrival.hold(properties, &request, request.due(arrival.now.ceil()), &self.port.context.ids)
     }
 
+    fn is_proven_size(&self, size: usize) -> bool {
+        size <= self.port.proven_size.load(Ordering::Relaxed)
+    }
+
     fn key_from(&self, exchange: &[u8]) -> Option<KeyFrom> {
         let plan =
             self.port.own_user.entrances.plans.get(&self.terms.vhost).filter(|plan| !plan.exchange.is_empty())?;
@@ -186,9 +190,7 @@ impl Connection {
         self.verdicts.follow(self.port.topology_changes.load(Ordering::Relaxed));
         let Publish { exchange, routing_key, .. } = publish;
         let shape = inspected.as_ref().map(|properties| Shape { exchange, routing_key, properties });
-        if shape.is_ok_and(|shape| self.verdicts.is_granted(shape, self.now.1))
-            && self.verdicts.allows_size(size as usize)
-        {
+        if shape.is_ok_and(|shape| self.verdicts.is_granted(shape, self.now.1)) && self.is_proven_size(size as usize) {
             return Ok(Decision::Hold);
         }
         let decision = match self.verdicts.is_delayed(exchange, self.now.1) {
@@ -250,16 +252,23 @@ impl Connection {
         size: usize,
         mut probes: Vec<Probe>,
     ) -> Result<Result<(), Closed>, End> {
-        let (asked_at, unproven_size) = (self.now.1, if self.verdicts.allows_size(size) { 0 } else { size });
+        let (asked_at, unproven_size) = (self.now.1, if self.is_proven_size(size) { 0 } else { size });
         probes.push(Probe {
             properties: shape.properties.into(),
             size: unproven_size,
             ..Probe::to(shape.exchange, shape.routing_key)
         });
         let mut questions = Questions { exchanges: Vec::new(), probes };
-        if let Err(closed) = self.ask(&questions).await? {
-            return Ok(Err(closed));
+        // The probe is as large as the message.
+        if !self.allowance.try_reserve(unproven_size) {
+            self.reserve(unproven_size).await?;
         }
+        let answer = self.ask(&questions).await?;
+        self.allowance.release(unproven_size);
+        if answer.is_err() {
+            return Ok(answer);
+        }
+        self.port.proven_size.fetch_max(size, Ordering::Relaxed);
 
         let fronts =
             questions.probes.iter().filter_map(|probe| names::front(str::from_utf8(&probe.exchange).ok()?).ok());
@@ -276,9 +285,9 @@ impl Connection {
             Ok(entrance) => entrance,
             Err(closed) => return Ok(Err(closed)),
         };
-        self.entrance = Some(entrance);
+        (self.visit, self.entrance) = (Some(entrance.visitors.token()), Some(entrance));
         for Probe { exchange, routing_key, properties, .. } in &questions.probes {
-            self.verdicts.grant(Shape { exchange, routing_key, properties }, size, asked_at);
+            self.verdicts.grant(Shape { exchange, routing_key, properties }, asked_at);
         }
         Ok(Ok(()))
     }

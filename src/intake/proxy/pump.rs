@@ -88,25 +88,27 @@ impl Connection {
         if moved { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    /// Ready when a write has become durable, and its confirms are on their way.
+    /// Ready when a write has ended, and its confirms are on their way.
     pub fn poll_writes(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
         let Some(entrance) = &self.entrance else { return Poll::Pending };
-        let receipt = ready!(self.writes.poll(cx, &self.port.context, entrance)).map_err(|error| {
-            End::Closed(Closed::new(Closed::INTERNAL_ERROR, format!("Holdover could not store a message: {error}")))
-        })?;
+        let (receipt, written) = ready!(self.writes.poll(cx, &self.port.context, entrance));
         self.allowance.release(receipt.bytes);
         for owed in receipt.owed {
             let Some(channel) = self.channels.get_mut(&owed.channel).filter(|channel| channel.serial == owed.serial)
             else {
                 continue;
             };
-            let confirms = channel.confirms.as_mut().map(|confirms| confirms.handle_stored(owed.count));
+            let confirms =
+                channel.confirms.as_mut().map(|confirms| confirms.handle_written(owed.count, written.is_ok()));
             if channel.phase == Phase::Open && !self.is_closing {
                 let outbox = channel.own_outbox(&mut self.client.outbox);
                 confirms.into_iter().flatten().for_each(|confirm| outbox.confirm(owed.channel, confirm));
             }
         }
-        Poll::Ready(Ok(()))
+        // Those who use no confirms learn of a loss only from this.
+        let failed =
+            |error| Closed::new(Closed::INTERNAL_ERROR, format!("Holdover could not store a message: {error}"));
+        Poll::Ready(written.map_err(|error| End::Closed(failed(error))))
     }
 
     fn poll_blocked(&mut self, cx: &mut Context<'_>) {

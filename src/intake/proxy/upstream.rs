@@ -35,6 +35,12 @@ impl Connection {
 
     async fn handle_channel_frame(&mut self, frame: Frame) -> Result<(), End> {
         let number = frame.channel;
+        if frame.kind == Kind::Body
+            && self.channels.get_mut(&number).is_some_and(|channel| channel.publishing.forward_body(&frame))
+        {
+            self.broker.outbox.forward(&frame);
+            return Ok(());
+        }
         let Some(channel) = self.open_channel(number) else {
             self.handle_frame_of_closed_channel(&frame);
             return Ok(());
@@ -51,13 +57,6 @@ impl Connection {
                 if let Publishing::Undecided(method) = std::mem::take(&mut channel.publishing) {
                     self.begin_publish(method, frame).await?;
                 }
-            }
-            (Publishing::Forwarding { bytes_left }, Kind::Body) => {
-                *bytes_left = bytes_left.saturating_sub(frame.payload().len() as u64);
-                if *bytes_left == 0 {
-                    channel.publishing = Publishing::Idle;
-                }
-                self.broker.outbox.forward(&frame);
             }
             (Publishing::Holding { .. }, Kind::Body) => self.continue_holding(frame)?,
             _ => {
@@ -86,6 +85,7 @@ impl Connection {
                 return self.client.outbox.bare_method(number, method::CHANNEL_CLOSE_OK);
             }
             _ if is_refused => return,
+            None | Some(method::PUBLISH) if self.channels.contains_key(&number) => return,
             // The broker discards these, or objects to them.
             _ => {}
         }

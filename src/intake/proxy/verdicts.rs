@@ -9,8 +9,6 @@ const GRANT_LIFE: Duration = Duration::from_secs(4);
 /// For at most this long after another sidecar makes an exchange delayed, its messages are still forwarded.
 const PLAIN_LIFE: Duration = Duration::from_millis(900);
 const MAX_ENTRIES: usize = 4096;
-/// No broker's `max_message_size` is lower.
-const SAFE_SIZE: usize = 4096;
 
 /// All that the broker's checks look at, but for the size.
 #[derive(Clone, Copy, Debug, Hash)]
@@ -29,14 +27,13 @@ pub struct Verdicts {
     /// When each shape was agreed to, by a hash with a secret key.
     grants: HashMap<u64, Instant>,
     hasher: RandomState,
-    largest: usize,
 }
 
 impl Verdicts {
     /// Forgets everything if the count has moved.
     pub fn follow(&mut self, topology_changes: u64) {
         if self.topology_changes != topology_changes {
-            *self = Self { topology_changes, largest: self.largest, ..Self::default() };
+            *self = Self { topology_changes, ..Self::default() };
         }
     }
 
@@ -59,15 +56,10 @@ impl Verdicts {
         self.grants.get(&self.hasher.hash_one(shape)).is_some_and(|at| now - *at < GRANT_LIFE)
     }
 
-    pub fn allows_size(&self, size: usize) -> bool {
-        size <= self.largest.max(SAFE_SIZE)
-    }
-
-    pub fn grant(&mut self, shape: Shape<'_>, size: usize, asked_at: Instant) {
+    pub fn grant(&mut self, shape: Shape<'_>, asked_at: Instant) {
         if self.grants.len() >= MAX_ENTRIES {
             self.grants.clear();
         }
         self.grants.insert(self.hasher.hash_one(shape), asked_at);
-        self.largest = self.largest.max(size);
     }
 }

@@ -27,11 +27,13 @@ pub struct Receipt {
     pub bytes: usize,
 }
 
+type Ended = (Receipt, Result<(), TaskError>);
+
 #[derive(Default)]
 pub struct Writes {
     operations: Vec<Operation>,
     receipt: Receipt,
-    in_flight: Option<BoxFuture<'static, Result<Receipt, TaskError>>>,
+    in_flight: Option<BoxFuture<'static, Ended>>,
 }
 
 impl Writes {
@@ -56,23 +58,17 @@ impl Writes {
         self.receipt.bytes >= FULL
     }
 
-    /// Starts the next write if none is in flight, and is ready when one is durable.
-    pub fn poll(
-        &mut self,
-        cx: &mut Task<'_>,
-        context: &Arc<Context>,
-        entrance: &Arc<Entrance>,
-    ) -> Poll<Result<Receipt, TaskError>> {
+    /// Starts the next write if none is in flight, and is ready when one has ended.
+    pub fn poll(&mut self, cx: &mut Task<'_>, context: &Arc<Context>, entrance: &Arc<Entrance>) -> Poll<Ended> {
         if self.in_flight.is_none() && !self.operations.is_empty() {
             let (operations, receipt) = (std::mem::take(&mut self.operations), std::mem::take(&mut self.receipt));
-            self.in_flight = Some(
-                write(context.clone(), entrance.clone(), operations).map(|written| written.map(|()| receipt)).boxed(),
-            );
+            self.in_flight =
+                Some(write(context.clone(), entrance.clone(), operations).map(|written| (receipt, written)).boxed());
         }
         let Some(write) = &mut self.in_flight else { return Poll::Pending };
-        let written = ready!(write.poll_unpin(cx));
+        let ended = ready!(write.poll_unpin(cx));
         self.in_flight = None;
-        Poll::Ready(written)
+        Poll::Ready(ended)
     }
 }
 
@@ -85,6 +81,7 @@ async fn write(
     let _ = context.store.blocked().wait_for(Option::is_none).await;
     let keyed: Vec<_> = operations.extract_if(.., |operation| operation.message.has_key()).collect();
     let store = async { if operations.is_empty() { Ok(()) } else { Ok(context.store.write(operations).await?) } };
-    let relay = async { if keyed.is_empty() { Ok(()) } else { entrance.ingress.relay(keyed).await } };
-    tokio::try_join!(store, relay).map(drop)
+    let relay = async { if keyed.is_empty() { Ok(()) } else { entrance.relay(keyed).await } };
+    let (stored, relayed) = tokio::join!(store, relay);
+    stored.and(relayed)
 }

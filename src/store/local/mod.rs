@@ -63,6 +63,23 @@ impl LocalStore {
         self.engine.full.clone().wait_for(|full| !full).await.map(drop).map_err(|_| StoreError::Closed)
     }
 
+    /// Counts what one sweep has edited, and says whether a message can have moved behind it.
+    async fn edit_once(&self, selector: &Selector, edit: Edit) -> Result<(u64, bool)> {
+        let (mut sweep, mut edited, mut is_done) = (Sweep::new(selector, Position::FIRST), 0, false);
+        while !is_done {
+            self.room().await?;
+            let step = move |ledger: &mut Ledger| {
+                let Some(found) = sweep.step(ledger)? else { return Ok((sweep, edited, true)) };
+                for (lane, message) in &found.messages {
+                    edited += u64::from(ledger.book(&found.vhost).edit(*lane, message, edit)?);
+                }
+                Ok((sweep, edited, false))
+            };
+            (sweep, edited, is_done) = self.engine.read(step).await?;
+        }
+        Ok((edited, sweep.met_siding))
+    }
+
     async fn room_for_more_messages(&self) -> Result<()> {
         self.blocked().wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
         self.room().await
@@ -133,17 +150,9 @@ impl Store for LocalStore {
     }
 
     async fn edit(&self, selector: &Selector, edit: Edit) -> Result<u64> {
-        let (mut sweep, mut edited) = (Some(Sweep::new(selector, Position::FIRST)), 0);
-        while let Some(mut going) = sweep {
-            self.room().await?;
-            let step = move |ledger: &mut Ledger| {
-                let Some(found) = going.step(ledger)? else { return Ok((None, edited)) };
-                for (lane, message) in &found.messages {
-                    edited += u64::from(ledger.book(&found.vhost).edit(*lane, message, edit)?);
-                }
-                Ok((Some(going), edited))
-            };
-            (sweep, edited) = self.engine.read(step).await?;
+        let (mut edited, may_have_missed) = self.edit_once(selector, edit).await?;
+        if may_have_missed && matches!(edit, Edit::Cancel | Edit::Drop) {
+            edited += self.edit_once(selector, edit).await?.0;
         }
         self.engine.change(move |_| Ok(edited)).await
     }

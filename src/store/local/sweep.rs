@@ -23,6 +23,8 @@ pub struct Sweep {
     pub end: Position,
     /// At most this many messages are read in one step.
     pub step_size: usize,
+    /// Whether a siding has been read, from which messages can move to lanes that were read before.
+    pub met_siding: bool,
     /// The next slot to read; `None` when done.
     next: Option<Slot>,
 }
@@ -36,6 +38,7 @@ impl Sweep {
             from,
             end,
             step_size: STEP.messages,
+            met_siding: false,
             next: Some(Slot { lane: 0, position: from }),
         }
     }
@@ -58,6 +61,7 @@ impl Sweep {
         let Some((lane, vhost)) = first_lanes.min().map(|(lane, name)| (lane, name.clone())) else { return Ok(None) };
 
         let mut book = ledger.book(&vhost);
+        self.met_siding |= lane > book.vhost.parked_lane();
         let (messages, resume) = if by_name {
             let mut named = book.named(selector)?;
             named.retain(|(_, message)| message.position() >= self.from && selector.matches(&message.fields()));

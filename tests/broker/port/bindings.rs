@@ -48,3 +48,35 @@ async fn a_cycle_of_delayed_exchanges_passes_each_once() {
     }
     scene.assert_nothing_more_arrives().await;
 }
+
+#[tokio::test]
+async fn a_cancel_that_waits_behind_a_binding_wins_over_an_overdue_message() {
+    let PortScene { app, mut scene } = PortScene::new().await;
+    app.declare_exchange("source").await;
+    bind(&app, DELAYED, "source").await;
+    let (due, keyed) = (now_ms() + 4000, |key| message(key).to("source").header("x-delay-key", text(key)));
+    scene.client.send_all(["paid", "unpaid"].map(|key| keyed(key).due_at(due))).await;
+    scene.holdover.wait_for(PENDING, 2).await;
+    scene.holdover.stop().await;
+
+    let cancel = |key| keyed(key).header("x-delay-action", text("cancel"));
+    scene.client.send_all((0..2500).map(|_| cancel("other")).chain([cancel("paid")])).await;
+    wait_until(due).await;
+    scene.start_again().await;
+    scene.inbox.expect("unpaid").await;
+    scene.assert_nothing_more_arrives().await;
+}
+
+#[tokio::test]
+async fn a_binding_made_through_one_sidecar_is_served_by_the_one_that_owns_the_keys() {
+    let mut scene = Scene::new().await;
+    scene.client.send(message("owned").delay(1).header("x-delay-key", text("k"))).await;
+    scene.inbox.expect("owned").await;
+    let other = scene.settings.clone().set("data-dir", &scratch_path("data")).set("instance", "other").start().await;
+    let app =
+        Client::connect(&format!("amqp://guest:guest@{}/{}", other.address("amqp").await, scene.vhost.name)).await;
+    app.declare_exchange("source").await;
+    bind(&app, EXCHANGE, "source").await;
+    scene.client.send(message("bound").to("source").delay(1)).await;
+    scene.inbox.expect("bound").await;
+}

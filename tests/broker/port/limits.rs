@@ -87,7 +87,7 @@ async fn a_transaction_cannot_buffer_without_end() {
 }
 
 #[tokio::test]
-async fn a_stalled_large_message_does_not_hold_up_small_ones() {
+async fn a_stalled_large_message_holds_up_no_small_one_and_no_large_one_for_ever() {
     let mut port = PortScene::new().await;
     let mut stalled = Bare::connect(&port.scene, 0).await;
     announce(&mut stalled, 1, 16 << 20);
@@ -95,6 +95,9 @@ async fn a_stalled_large_message_does_not_hold_up_small_ones() {
     port.scene.holdover.wait_for_at_least("holdover_proxy_buffered_bytes", 16 << 20).await;
     port.app.send_all((0..1000).map(|_| later([0; 500], 1))).await;
     port.scene.inbox.take(1000).await;
+
+    port.app.send(later(vec![0; 1 << 20], 1)).await;
+    stalled.expect_close(method::CONNECTION_CLOSE, 506, "unfinished message").await;
 }
 
 #[tokio::test]

@@ -170,3 +170,28 @@ async fn sigterm_confirms_what_was_taken_and_says_why_it_closes() {
     let closed = client.expect_close(method::CONNECTION_CLOSE, 320, "shutting down");
     tokio::join!(port.scene.holdover.stop(), closed);
 }
+
+#[tokio::test]
+async fn a_channel_that_the_broker_closes_under_a_delayed_publish_takes_no_other_with_it() {
+    let scene = Scene::new().await;
+    let mut client = Bare::connect(&scene, 0).await;
+    client.publish(1, "missing", &[0, 0], b"bad");
+    client.publish(1, EXCHANGE, &bare::properties([bare::delay("1h")]), b"body");
+    client.expect_close(method::CHANNEL_CLOSE, 404, "missing").await;
+    client.0.outbox.bare_method(1, method::CHANNEL_CLOSE_OK);
+    client.publish(2, EXCHANGE, &[0, 0], b"good");
+    client.expect(method::ACK).await;
+}
+
+#[tokio::test]
+async fn a_publish_that_could_not_be_stored_is_never_acked() {
+    let port = PortScene::new().await;
+    let keyed = |number: usize| later("", HOUR).header("x-delay-key", text(&number.to_string()));
+    port.app.send(keyed(0)).await;
+    port.scene.vhost.permit(&port.scene.vhost.user, [".*", "^later$", ".*"]).await;
+    // A busy channel keeps its permissions, so the exchange has to go too.
+    let relay = port.scene.client.channel.exchange_delete("holdover.relay".into(), Default::default());
+    relay.await.unwrap();
+    let outcomes = port.app.try_send_all((1..2000).map(keyed)).await;
+    assert!(!outcomes.iter().any(|outcome| matches!(outcome, Ok(Confirmation::Ack(_)))));
+}
