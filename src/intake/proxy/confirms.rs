@@ -92,7 +92,7 @@ mod tests {
     impl Client {
         /// Reads confirms as a client does, which must settle just `expected`, each once.
         fn expect(&mut self, confirms: Vec<Confirm>, expected: Vec<u64>, ack: bool) {
-            let mut settled = Vec::new();
+            let mut settled = Vec::<u64>::new();
             for confirm in confirms {
                 assert!(confirm.ack == ack && self.open.contains_key(&confirm.tag));
                 settled.extend(self.open.keys().filter(|tag| confirm.covers(**tag)));
