@@ -24,6 +24,8 @@ const MAX_SCOPES: usize = 4096;
 type Scope = (bool, String);
 /// When a barrier began, by the wall clock and by one that cannot be stepped.
 type Began = (Millis, Instant);
+/// What a barrier covered, unless it failed.
+type Passed = Option<(Vec<Scope>, Began)>;
 /// For each message: whether it is to go, or `None` if that cannot be said yet.
 pub type Verdicts = Vec<Option<bool>>;
 
@@ -37,7 +39,7 @@ pub struct Checker<'a> {
     entrance: &'a Entrance,
     schedule: Arc<dyn Schedule>,
     clock: &'a Clock,
-    barriers: FuturesUnordered<BoxFuture<'a, Option<(Vec<Scope>, Began)>>>,
+    barriers: FuturesUnordered<BoxFuture<'a, Passed>>,
     /// The latest barrier that has passed.
     passed: HashMap<Scope, Began>,
     stage: Stage,
@@ -106,7 +108,7 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn record(&mut self, passed: Option<(Vec<Scope>, Began)>) {
+    fn record(&mut self, passed: Passed) {
         let Some((scopes, began)) = passed else { return };
         if self.passed.len() >= MAX_SCOPES {
             self.passed.clear();
