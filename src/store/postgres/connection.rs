@@ -18,14 +18,15 @@ use crate::store::{Result, StoreError};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// The tables swing between empty and huge faster than their statistics follow, so the planner is left only the
-/// index scans that each statement was written for. The timeouts free the locks of a sidecar that has vanished.
+/// index scans that each statement was written for. The timeouts end the server's side of abandoned work.
 const SETTINGS: &str = "
     SET search_path = holdover; SET client_min_messages = warning;
     SET default_transaction_isolation = 'read committed';
     SET plan_cache_mode = force_generic_plan; SET jit = off; SET max_parallel_workers_per_gather = 0;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_sort = off;
     SET enable_hashjoin = off; SET enable_mergejoin = off;
-    SET statement_timeout = 0; SET idle_session_timeout = 0; SET idle_in_transaction_session_timeout = '5s';
+    SET statement_timeout = 0; SET idle_session_timeout = 0;
+    SET lock_timeout = '5s'; SET idle_in_transaction_session_timeout = '5s';
     SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5; SET tcp_user_timeout = '15s'";
 
 pub type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];

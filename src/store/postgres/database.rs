@@ -16,7 +16,6 @@ use crate::status::Metrics;
 use crate::store::{Result, StoreError};
 
 pub const RETRY_PAUSE: Duration = Duration::from_millis(200);
-const POOL_SIZE: usize = 3;
 
 /// Waits for an earlier attempt that is still committing. Always writes, so that the commit waits for durability
 /// even if there is nothing else left to do.
@@ -67,6 +66,8 @@ pub struct Database {
     pub quick: Pool,
     /// For administration, so that a scan holds up nothing else.
     pub admin: Pool,
+    /// For counts and notes, which wait for no scan and no commit.
+    pub reading: Pool,
 }
 
 impl Database {
@@ -79,9 +80,10 @@ impl Database {
             lapses: AtomicU64::new(0),
             blocked: watch::Sender::new(None),
             troubles: Mutex::default(),
-            durable: Pool::new(Commits::Durable),
-            quick: Pool::new(Commits::Quick),
-            admin: Pool::new(Commits::Durable),
+            durable: Pool::new(3, Commits::Durable),
+            quick: Pool::new(3, Commits::Quick),
+            admin: Pool::new(3, Commits::Durable),
+            reading: Pool::new(1, Commits::Quick),
         }
     }
 
@@ -105,9 +107,17 @@ impl Database {
         Session { database: self, pool, state, _permit: permit }
     }
 
-    /// One statement of administration, which changes nothing or can be repeated.
-    pub async fn query(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
-        let mut session = self.session(&self.admin).await;
+    pub async fn read(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
+        self.query(&self.reading, sql, parameters).await
+    }
+
+    /// A durable change that does no harm if it is asked for again.
+    pub async fn set(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
+        self.query(&self.admin, sql, parameters).await
+    }
+
+    async fn query(&self, pool: &Pool, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
+        let mut session = self.session(pool).await;
         let (term, connection) = session.connect().await?;
         let rows = term.run(connection.query(sql, parameters)).await?;
         session.keep(&term, connection);
@@ -145,8 +155,8 @@ pub struct Pool {
 }
 
 impl Pool {
-    fn new(commits: Commits) -> Self {
-        Self { commits, permits: Semaphore::new(POOL_SIZE), idle: Mutex::default() }
+    fn new(size: usize, commits: Commits) -> Self {
+        Self { commits, permits: Semaphore::new(size), idle: Mutex::default() }
     }
 }
 

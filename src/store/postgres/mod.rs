@@ -131,7 +131,7 @@ impl Store for PostgresStore {
                 parked: rows::count(row, "parked")?,
             })
         };
-        let read = self.database.query("SELECT * FROM backlogs ORDER BY vhost, exchange", &[]).await;
+        let read = self.database.read("SELECT * FROM backlogs ORDER BY vhost, exchange", &[]).await;
         let mut last = self.last_backlogs.lock().expect("no holder panics");
         if read.is_ok() || self.database.current_term().is_ok() {
             *last = read?.iter().map(backlog).collect::<Result<_>>()?;
@@ -142,7 +142,7 @@ impl Store for PostgresStore {
     async fn histogram(&self, vhost: Option<&str>, bins: Bins) -> Result<Vec<u64>> {
         let [first, each, count] = [bins.first_minute, bins.minutes_each.max(1), bins.count as u64].map(rows::number);
         let mut counts = vec![0; bins.count + 2];
-        for row in self.database.query(HISTOGRAM, &[&vhost.map(str::as_bytes), &first, &each, &count]).await? {
+        for row in self.database.read(HISTOGRAM, &[&vhost.map(str::as_bytes), &first, &each, &count]).await? {
             counts[rows::count(&row, "bin")? as usize] = rows::count(&row, "count")?;
         }
         Ok(counts)
@@ -173,7 +173,7 @@ impl Store for PostgresStore {
 
     async fn set_paused(&self, vhost: &str, exchange: &str, paused: bool) -> Result<()> {
         let added = Vec::from_iter(paused.then_some(exchange.as_bytes()));
-        for row in self.database.query(SET_PAUSED, &[&vhost.as_bytes(), &exchange.as_bytes(), &added]).await? {
+        for row in self.database.set(SET_PAUSED, &[&vhost.as_bytes(), &exchange.as_bytes(), &added]).await? {
             let paused = Arc::new(rows::names(&row, "paused")?.collect());
             self.outlooks.get(vhost).inspect(|outlook| outlook.learn(|known| known.paused = paused));
         }
@@ -182,19 +182,19 @@ impl Store for PostgresStore {
 
     async fn paused(&self) -> Result<Vec<(String, String)>> {
         let paused = "SELECT name, exchange FROM vhosts, unnest(paused) AS exchange ORDER BY 1, 2";
-        let paused = self.database.query(paused, &[]).await?;
+        let paused = self.database.read(paused, &[]).await?;
         paused.iter().map(|row| Ok((rows::name(row, "name")?, rows::name(row, "exchange")?))).collect()
     }
 
     async fn note(&self, name: &str) -> Result<Option<String>> {
-        let found = self.database.query("SELECT value FROM notes WHERE name = $1", &[&name.as_bytes()]).await?;
+        let found = self.database.read("SELECT value FROM notes WHERE name = $1", &[&name.as_bytes()]).await?;
         found.first().map(|row| rows::name(row, "value")).transpose()
     }
 
     async fn set_note(&self, name: &str, value: Option<&str>) -> Result<()> {
         match value {
-            Some(value) => self.database.query(SET_NOTE, &[&name.as_bytes(), &value.as_bytes()]).await.map(drop),
-            None => self.database.query("DELETE FROM notes WHERE name = $1", &[&name.as_bytes()]).await.map(drop),
+            Some(value) => self.database.set(SET_NOTE, &[&name.as_bytes(), &value.as_bytes()]).await.map(drop),
+            None => self.database.set("DELETE FROM notes WHERE name = $1", &[&name.as_bytes()]).await.map(drop),
         }
     }
 

@@ -158,17 +158,31 @@ pub fn tallies(rows: &[Row]) -> Result<Vec<Tally>> {
     rows.iter().map(tally).collect()
 }
 
-/// Inserts the rows whose id and key are both new.
-pub async fn insert(connection: &Connection, rows: &[NewRow]) -> Result<Vec<Tally>> {
-    const INSERT: &str = "
-        WITH added AS (
-            INSERT INTO messages (id, due, body_size, place, in_doubt, vhost, exchange, key, siding, record)
-            SELECT unnest($1::uuid[]), unnest($2::bigint[]), unnest($3::int[]), unnest($4::smallint[]),
-                unnest($5::bool[]), unnest($6::bytea[]), unnest($7::bytea[]), unnest($8::bytea[]),
-                unnest($9::bytea[]), unnest($10::bytea[])
-            ON CONFLICT DO NOTHING RETURNING vhost, exchange
+macro_rules! insert {
+    ($on_conflict:literal) => {
+        concat!(
+            "WITH added AS (
+                INSERT INTO messages (id, due, body_size, place, in_doubt, vhost, exchange, key, siding, record)
+                SELECT unnest($1::uuid[]), unnest($2::bigint[]), unnest($3::int[]), unnest($4::smallint[]),
+                    unnest($5::bool[]), unnest($6::bytea[]), unnest($7::bytea[]), unnest($8::bytea[]),
+                    unnest($9::bytea[]), unnest($10::bytea[]) ",
+            $on_conflict,
+            " RETURNING vhost, exchange) SELECT vhost, exchange, count(*) FROM added GROUP BY 1, 2"
         )
-        SELECT vhost, exchange, count(*) FROM added GROUP BY 1, 2";
+    };
+}
+
+/// Inserts the rows whose id and key are both new.
+pub async fn insert_missing(connection: &Connection, rows: &[NewRow]) -> Result<Vec<Tally>> {
+    insert_by(insert!("ON CONFLICT DO NOTHING"), connection, rows).await
+}
+
+/// Costs the database less, but fails unless every id and key is new.
+pub async fn insert(connection: &Connection, rows: &[NewRow]) -> Result<Vec<Tally>> {
+    insert_by(insert!(""), connection, rows).await
+}
+
+async fn insert_by(sql: &'static str, connection: &Connection, rows: &[NewRow]) -> Result<Vec<Tally>> {
     fn column<'a, R, T>(rows: &'a [R], value: impl Fn(&'a R) -> T) -> Vec<T> {
         rows.iter().map(value).collect()
     }
@@ -188,7 +202,7 @@ pub async fn insert(connection: &Connection, rows: &[NewRow]) -> Result<Vec<Tall
         &column(rows, |row| row.siding.as_deref()),
         &column(rows, |row| &row.message.record()[..]),
     ];
-    tallies(&connection.query(INSERT, &columns).await?)
+    tallies(&connection.query(sql, &columns).await?)
 }
 
 pub async fn delete(connection: &Connection, ids: &[Id]) -> Result<Vec<Tally>> {

@@ -171,6 +171,16 @@ async fn a_commit_whose_answer_is_lost_is_not_made_again() {
 }
 
 #[tokio::test]
+async fn a_message_that_is_written_twice_is_stored_once() {
+    let store = TestDatabase::new().await.store().await;
+    let messages = [message(1, None), message(2, Some(b"key"))];
+    for again in [&messages[..], &messages[..1], &messages[1..]] {
+        write(&store, again).await;
+        assert_eq!(stored(&store).await, messages);
+    }
+}
+
+#[tokio::test]
 async fn a_lost_sidecar_s_claims_return_and_it_cannot_seal_them() {
     let database = TestDatabase::new().await;
     let (frozen, other) = (database.store().await, database.store().await);

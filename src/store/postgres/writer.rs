@@ -37,7 +37,8 @@ impl Write {
 
 pub async fn run(database: Arc<Database>, outlooks: Arc<Outlooks>, mut queue: mpsc::Receiver<Write>) {
     while let Some(first) = queue.recv().await {
-        let (mut group, mut budget, mut next) = (Group { database: &database, writes: Vec::new() }, GROUP, Some(first));
+        let mut group = Group { database: &database, writes: Vec::new(), is_retry: false };
+        let (mut budget, mut next) = (GROUP, Some(first));
         while let Some(write) = next {
             write.operations.iter().for_each(|operation| budget.spend(operation.message.size()));
             group.writes.push(write);
@@ -53,6 +54,7 @@ pub async fn run(database: Arc<Database>, outlooks: Arc<Outlooks>, mut queue: mp
 struct Group<'a> {
     database: &'a Database,
     writes: Vec<Write>,
+    is_retry: bool,
 }
 
 impl Group<'_> {
@@ -121,7 +123,12 @@ impl Change for Group<'_> {
             self.writes.retain(|write| !write.done.is_closed());
             let mut plan = Plan::new(self.operations(), holders);
             rows::delete(connection, &plan.removed).await?;
-            plan.inserted = rows::insert(connection, &plan.added).await?;
+            // Only what came round by the ingress queue, and so has a key, is expected to come twice.
+            plan.inserted = if std::mem::replace(&mut self.is_retry, true) || has_keys {
+                rows::insert_missing(connection, &plan.added).await?
+            } else {
+                rows::insert(connection, &plan.added).await?
+            };
             Ok(plan)
         }
         .boxed()
@@ -208,7 +215,7 @@ impl Change for Import {
             if self.0.iter().any(|row| row.key.is_some()) {
                 rows::lock_keys(connection).await?;
             }
-            rows::insert(connection, &self.0).await
+            rows::insert_missing(connection, &self.0).await
         }
         .boxed()
     }
