@@ -18,6 +18,7 @@ mod keys;
 mod migrate;
 mod outages;
 mod port;
+mod postgres;
 mod publish;
 mod release;
 mod settings;

@@ -135,7 +135,7 @@ fn script(verb: &str, dir: &str) -> std::process::Command {
     command
 }
 
-async fn finish(command: std::process::Command) -> String {
+pub(super) async fn finish(command: std::process::Command) -> String {
     let mut command = tokio::process::Command::from(command);
     let output = command.output().await.unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);

@@ -16,6 +16,7 @@ const JANITOR: &str = r#"
     trap '' TERM
     kill -TERM 0
     for broker in "$1"/broker-*; do "$0" kill "$broker"; done
+    for server in "$1"/postgres-*; do "${0%/*}/postgres" remove "$server"; done
     rm -rf "$1"
     kill -KILL 0
 "#;
