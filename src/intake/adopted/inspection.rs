@@ -89,7 +89,11 @@ impl Inspection<'_> {
         let management = self.context.management.as_ref().ok_or(Obstacle::Undescribed)?;
         let path = ["queues", &self.topology.vhost, self.queue];
         let described = unless_missing(management.get_with(&path, &[("disable_stats", "true")]).await)?;
-        let Described { policy, queue } = described.ok_or(Obstacle::Missing)?;
+        let Some(Described { policy, queue }) = described else {
+            // Under a wrong --management-url, everything is missing.
+            management.get::<Value>(&["whoami"]).await?;
+            return Err(Obstacle::Missing);
+        };
         let policy = match policy {
             Some(policy) => policy,
             None => self.policy_from_statistics(management, &path).await?,

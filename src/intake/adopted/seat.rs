@@ -8,6 +8,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
+use tokio::time::{Instant, sleep_until};
 
 use super::{Adoption, Requests};
 use crate::amqp::content::Content;
@@ -22,6 +23,8 @@ use crate::topology::names;
 const CHANNEL: u16 = 1;
 /// How often a sidecar that stands by asks whether the seat is still taken.
 const KNOCK: Duration = Duration::from_secs(1);
+/// Nothing tells the holder that its mailbox has lost its binding.
+const REDECLARE: Duration = Duration::from_secs(10);
 const MAX_CALLERS: usize = 1024;
 const BARRIER: &[u8] = b"holdover.barrier.1";
 
@@ -51,18 +54,22 @@ impl Seat {
     }
 
     async fn open_mailbox(&mut self, name: &str) -> Result<(), BrokerError> {
+        self.link.open_channel(CHANNEL).await?;
+        self.declare_mailbox(name).await?;
+        let consume = basic::Consume { queue: name.into(), no_ack: true, ..Default::default() };
+        self.link.call(CHANNEL, AMQPClass::Basic(basic::AMQPMethod::Consume(consume))).await.map(drop)
+    }
+
+    async fn declare_mailbox(&mut self, name: &str) -> Result<(), BrokerError> {
         let (exchange, name) = (|| names::ADOPTED.into(), || name.into());
         let declare =
             exchange::Declare { exchange: exchange(), kind: "direct".into(), durable: true, ..Default::default() };
         let mailbox = queue::Declare { queue: name(), exclusive: true, ..Default::default() };
         let bind = queue::Bind { queue: name(), exchange: exchange(), routing_key: name(), ..Default::default() };
-        let consume = basic::Consume { queue: name(), no_ack: true, ..Default::default() };
-        self.link.open_channel(CHANNEL).await?;
         for request in [
             AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare)),
             AMQPClass::Queue(queue::AMQPMethod::Declare(mailbox)),
             AMQPClass::Queue(queue::AMQPMethod::Bind(bind)),
-            AMQPClass::Basic(basic::AMQPMethod::Consume(consume)),
         ] {
             self.link.call(CHANNEL, request).await?;
         }
@@ -73,6 +80,7 @@ impl Seat {
     pub async fn occupy(&mut self, adoption: &Adoption) -> Result<Infallible, TaskError> {
         // One barrier serves all who asked before it began.
         let (mut callers, mut running) = (Vec::<Content>::new(), None);
+        let mut declared_at = Instant::now();
         loop {
             if running.is_none() && !callers.is_empty() {
                 let served = std::mem::take(&mut callers);
@@ -90,6 +98,10 @@ impl Seat {
                 }
                 mail = self.mail() => {
                     callers.extend(Some(mail?).filter(|call| reply_address(call).is_some() && callers.len() < MAX_CALLERS));
+                }
+                () = sleep_until(declared_at + REDECLARE) => {
+                    self.declare_mailbox(&self.name.clone()).await?;
+                    declared_at = Instant::now();
                 }
             }
         }

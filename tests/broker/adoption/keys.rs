@@ -75,6 +75,10 @@ async fn an_admin_cancel_waits_for_what_is_still_in_the_queue() {
         assert_eq!(cancel_by(&holdover, ["key", "correlation_id"][round % 2], &id).await, 1);
     }
     assert_eq!(cancel_by(&holdover, "key", "paid").await, 0);
+
+    app.client.send(order("by-hand", HOUR)).await;
+    let url = format!("http://{}", holdover.address("http").await);
+    run(&["cancel", "--url", &url, "--token", TOKEN, "--queue", WAIT, "--key", "by-hand"], &[]).await.assert(0, &[]);
     assert_eq!(holdover.metric(PENDING).await, BACKLOG as f64);
 }
 

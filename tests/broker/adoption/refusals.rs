@@ -60,6 +60,14 @@ async fn a_queue_stays_the_brokers_until_holdover_has_the_rights() {
 }
 
 #[tokio::test]
+async fn a_wrong_management_url_is_not_taken_for_a_missing_queue() {
+    let app = App::waiting().await;
+    let settings = app.adopting(WAIT);
+    let wrong = format!("{}/typo", settings.get("management-url"));
+    settings.set("management-url", &wrong).spawn().wait_until_unready(&[WAIT, "--management-url"]).await;
+}
+
+#[tokio::test]
 async fn settings_that_cannot_work_are_refused_at_the_start() {
     let adopting = |queue| Settings::new("amqp://127.0.0.1:1").set("adopt-queue", queue);
     adopting(WAIT).run_to_exit().await.assert(2, &[WAIT, "--management-url", "dead_letter_exchange"]);
