@@ -73,7 +73,14 @@ async fn a_sound_setup_passes_and_is_left_as_it_was() {
     let mut scene = Scene::new().await;
     scene.client.wait_for_queue(INGRESS, |queue| queue.consumer_count() > 0).await;
     let api = management_flag(&scene.vhost, "management,impersonator").await;
-    let definitions = async || scene.vhost.admin().get::<Value>(&["definitions", &scene.vhost.name]).await.unwrap();
+    let definitions = async || {
+        let mut all: Value = scene.vhost.admin().get(&["definitions", &scene.vhost.name]).await.unwrap();
+        // Holdover may still be probing the broker's clock, through an exchange that comes and goes.
+        for list in all.as_object_mut().unwrap().values_mut().filter_map(Value::as_array_mut) {
+            list.retain(|entry| !entry.to_string().contains("holdover.probe."));
+        }
+        all
+    };
     let before = definitions().await;
     let report = doctor_once_policies_are("ok", &scene.vhost, &[&api, "--delayed-exchange=orders"]).await;
     report.assert_ok(&["disk", "connection", "management", "plugin", "permissions", "ingress", "owner"]);
