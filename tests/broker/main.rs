@@ -3,6 +3,7 @@
 mod harness;
 
 mod access;
+mod admin;
 mod adoption;
 mod clients;
 mod clock;
