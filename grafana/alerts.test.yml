@@ -74,9 +74,6 @@ tests:
       - { series: 'holdover_store_bytes{instance="level"}', values: 9000000000x60 }
       - { series: 'holdover_disk_free_bytes{instance="roomy"}', values: 10000000000-50000000x60 }
       - { series: 'holdover_store_bytes{instance="roomy"}', values: 0+50000000x60 }
-      - { series: 'holdover_disk_free_bytes{instance="postgres"}', values: 4000000000-20000000x60 }
-      - { series: 'holdover_store_bytes{instance="postgres"}', values: 6000000000x60 }
-      - { series: 'holdover_store_shared{instance="postgres"}', values: 1x60 }
     alert_rule_test:
       - alertname: HoldoverDiskFilling
         eval_time: 1h

@@ -41,7 +41,6 @@ groups:
         expr: |
           predict_linear(holdover_disk_free_bytes[1h], 6 * 3600) < 0
           and holdover_disk_free_bytes < clamp_min(holdover_store_bytes, 2 * 2^30)
-          unless holdover_store_shared == 1
         for: 15m
         labels: { severity: warning, rulesgroup: holdover }
         annotations:

@@ -32,6 +32,8 @@ replicas: 1
 postgres:
   # A Secret whose `url` names a database. The replicas then share that store, and have no volumes.
   urlSecret: ""
+  # A Secret whose `ca.crt` signs the server's certificate. It makes TLS mandatory.
+  caSecret: ""
 
 persistence:
   size: 10Gi

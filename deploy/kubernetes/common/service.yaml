@@ -10,6 +10,3 @@ spec:
     - name: amqp
       port: 5672
       targetPort: holdover-amqp
-    - name: http
-      port: 9673
-      targetPort: holdover-http

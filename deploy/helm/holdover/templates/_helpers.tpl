@@ -73,10 +73,11 @@ securityContext:
 - { name: HOLDOVER_PROXY_CERT_FILE, value: /etc/holdover/proxy.crt }
 - { name: HOLDOVER_PROXY_KEY_FILE, value: /etc/holdover/proxy.key }
 {{- end }}
-{{- with .Values.postgres.urlSecret }}
-- name: HOLDOVER_POSTGRES_URL
-  valueFrom:
-    secretKeyRef: { name: {{ quote . }}, key: url }
+{{- if .Values.postgres.urlSecret }}
+- { name: HOLDOVER_POSTGRES_URL_FILE, value: /etc/holdover/postgres-url }
+{{- end }}
+{{- if .Values.postgres.caSecret }}
+- { name: HOLDOVER_POSTGRES_CA_FILE, value: /etc/holdover/postgres-ca.crt }
 {{- end }}
 {{- with .Values.extraEnv }}
 {{ toYaml . }}
@@ -102,6 +103,16 @@ projected:
     - secret:
         name: {{ quote . }}
         items: [{ key: tls.crt, path: client.crt }, { key: tls.key, path: client.key }]
+    {{- end }}
+    {{- with .Values.postgres.urlSecret }}
+    - secret:
+        name: {{ quote . }}
+        items: [{ key: url, path: postgres-url }]
+    {{- end }}
+    {{- with .Values.postgres.caSecret }}
+    - secret:
+        name: {{ quote . }}
+        items: [{ key: ca.crt, path: postgres-ca.crt }]
     {{- end }}
     {{- with .Values.proxy.tlsSecret }}
     - secret:
