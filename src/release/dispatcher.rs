@@ -63,11 +63,6 @@ impl Dispatcher {
         self.fates.extend(unsent.map(|item| (item.message, Fate::Unsent)));
     }
 
-    /// Gives up what is in doubt, for the next sidecar to send again.
-    pub fn handle_stop(&mut self) {
-        self.fates.extend(self.in_doubt.drain(..).map(|item| (item.message, Fate::Unsent)));
-    }
-
     pub fn room(&self) -> Budget {
         self.gate.load.leaves(self.publisher.load.leaves(WINDOW))
     }

@@ -45,8 +45,6 @@ pub async fn run(
             retry.after(error, &mut check, stop).await;
         }
     }
-    releaser.dispatcher.handle_stop();
-    releaser.settle();
 }
 
 struct Releaser<'a> {
