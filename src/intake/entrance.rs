@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use futures_util::future::{join_all, try_join_all, try_join3};
+use futures_util::future::{join_all, try_join_all};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -11,7 +11,7 @@ use super::adopted::Adoption;
 use super::ingress::Ingress;
 use super::inlets::Inlets;
 use crate::context::{Context, TaskError};
-use crate::message::{Message, Operation};
+use crate::message::{Fields, Operation};
 use crate::topology::{Ownership, Plan, Topology};
 
 pub struct Entrance {
@@ -25,32 +25,60 @@ pub struct Entrance {
     pub stop: CancellationToken,
 }
 
+/// A queue in which operations on keys can wait.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    Ingress,
+    Adopted(String),
+    /// Of this exchange.
+    Inlet(String),
+}
+
 impl Entrance {
-    /// Returns once every operation on the keys of these messages that the broker has confirmed is in the store.
-    /// A key belongs to the adopted queue that it came through, so other adopted queues are not waited for.
-    pub async fn barrier(&self, keyed: &[Message]) -> Result<(), TaskError> {
-        let is_source = |adoption: &&Adoption| keyed.iter().any(|one| one.fields().queue == Some(&adoption.queue));
-        let adopted = try_join_all(self.adoptions.iter().filter(is_source).map(Adoption::barrier));
-        let inlets =
-            self.inlets.barrier(&self.ingress, |exchange| keyed.iter().any(|one| one.fields().exchange == exchange));
-        try_join3(self.ingress.barrier(), adopted, inlets).await.map(drop)
+    /// The queues that can bring an operation on this message's key. Complete once the ingress has passed a barrier.
+    pub fn sources(&self, message: &Fields<'_>) -> impl Iterator<Item = Source> + use<> {
+        let own = match message.queue {
+            Some(queue) => Some(Source::Adopted(queue.into())),
+            None => self.inlets.has(message.exchange).then(|| Source::Inlet(message.exchange.into())),
+        };
+        [Source::Ingress].into_iter().chain(own)
     }
 
-    /// Like [`Ingress::settle`], for all of the vhost's queues.
+    /// Returns once everything that the broker has confirmed into that queue is in the store.
+    pub async fn barrier(&self, source: &Source) -> Result<(), TaskError> {
+        match source {
+            Source::Ingress => {
+                self.inlets.listed().await;
+                self.ingress.barrier().await
+            }
+            Source::Adopted(queue) => {
+                let adoption = self.adoptions.iter().filter(|adoption| adoption.queue == *queue);
+                try_join_all(adoption.map(Adoption::barrier)).await.map(drop)
+            }
+            Source::Inlet(exchange) => self.inlets.barrier(&self.ingress, exchange).await,
+        }
+    }
+
+    /// A barrier in all of the vhost's queues, after which none of those messages can be delivered again, even after
+    /// a crash. That makes it safe to tell someone that one of them is cancelled.
     pub async fn settle(&self) -> Result<(), TaskError> {
-        let inlets = async {
-            self.inlets.barrier(&self.ingress, |_| true).await?;
-            self.inlets.barrier(&self.ingress, |_| true).await
-        };
-        try_join3(self.ingress.settle(), try_join_all(self.adoptions.iter().map(Adoption::settle)), inlets)
-            .await
-            .map(drop)
+        let adopted = self.adoptions.iter().map(|adoption| Source::Adopted(adoption.queue.clone()));
+        let inlets = self.inlets.listed().await.into_iter().map(Source::Inlet);
+        let sources: Vec<_> = [Source::Ingress].into_iter().chain(adopted).chain(inlets).collect();
+        // The second round enters each queue's log after the acknowledgements of the first.
+        for _ in 0..2 {
+            try_join_all(sources.iter().map(|source| self.barrier(source))).await?;
+        }
+        Ok(())
     }
 
     /// Like [`Ingress::relay`], and after what has flowed through a binding into the same exchange.
     pub async fn relay(&self, operations: Vec<Operation>) -> Result<(), TaskError> {
-        let is_target = |exchange: &str| operations.iter().any(|one| one.message.fields().exchange == exchange);
-        self.inlets.barrier(&self.ingress, is_target).await?;
+        for exchange in self.inlets.listed().await {
+            if operations.iter().any(|one| one.message.fields().exchange == exchange) {
+                self.inlets.barrier(&self.ingress, &exchange).await?;
+            }
+        }
         self.ingress.relay(operations).await
     }
 }

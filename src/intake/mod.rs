@@ -8,4 +8,4 @@ mod inlets;
 mod parking;
 pub mod proxy;
 
-pub use entrance::{Entrance, Entrances};
+pub use entrance::{Entrance, Entrances, Source};

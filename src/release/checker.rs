@@ -1,6 +1,6 @@
 //! The gate's check: lets earlier cancels through the queues, and then seals the keyed messages that are left.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,91 +9,59 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::time::Instant;
 
-use crate::clock::{Clock, Millis};
-use crate::intake::Entrance;
+use crate::clock::Millis;
+use crate::context::Context;
+use crate::intake::{Entrance, Source};
 use crate::message::Message;
 use crate::store::Schedule;
+use crate::topology::Ownership;
 
-/// How long keyed messages may wait for a barrier before they make room for others.
+/// How long a barrier is waited for. It runs on after that: behind a long queue, it lets a later try pass.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// A barrier outlives the check that began it: behind a long queue, it is what lets a later try pass.
-const MAX_BARRIERS: usize = 64;
-const MAX_SCOPES: usize = 4096;
 
-/// What a key belongs to: whether that is an adopted queue, and its name.
-type Scope = (bool, String);
 /// When a barrier began, by the wall clock and by one that cannot be stepped.
 type Began = (Millis, Instant);
-/// What a barrier covered, unless it failed.
-type Passed = Option<(Vec<Scope>, Began)>;
 /// For each message: whether it is to go, or `None` if that cannot be said yet.
 pub type Verdicts = Vec<Option<bool>>;
 
 enum Stage {
     Idle,
-    Waiting { keyed: Vec<Message>, until: Instant },
+    Waiting { keyed: Vec<Message>, tried: HashSet<Source>, until: Option<Instant> },
     Sealing(BoxFuture<'static, Verdicts>),
 }
 
 pub struct Checker<'a> {
+    context: &'a Context,
     entrance: &'a Entrance,
     schedule: Arc<dyn Schedule>,
-    clock: &'a Clock,
-    barriers: FuturesUnordered<BoxFuture<'a, Passed>>,
-    /// The latest barrier that has passed.
-    passed: HashMap<Scope, Began>,
+    /// At most one for each source, which ends with whether it has passed.
+    barriers: FuturesUnordered<BoxFuture<'a, (Source, bool)>>,
+    running: HashMap<Source, Began>,
+    passed: HashMap<Source, Began>,
     stage: Stage,
 }
 
-fn scope(message: &Message) -> Scope {
-    let fields = message.fields();
-    (fields.queue.is_some(), fields.queue.unwrap_or(fields.exchange).into())
-}
-
 impl<'a> Checker<'a> {
-    pub fn new(entrance: &'a Entrance, schedule: Arc<dyn Schedule>, clock: &'a Clock) -> Self {
-        Self {
-            entrance,
-            schedule,
-            clock,
-            barriers: FuturesUnordered::new(),
-            passed: HashMap::new(),
-            stage: Stage::Idle,
-        }
-    }
-
-    /// Whether every operation confirmed before the message's due time is known to be in the store.
-    fn is_clear(&self, message: &Message) -> bool {
-        self.passed.get(&scope(message)).is_some_and(|(wall, steady)| {
-            let by_todays_clock = self.clock.now().ceil().saturating_sub(steady.elapsed().as_millis() as Millis);
-            message.due() <= by_todays_clock.min(*wall)
-        })
+    pub fn new(context: &'a Context, entrance: &'a Entrance, schedule: Arc<dyn Schedule>) -> Self {
+        let (barriers, running, passed) = Default::default();
+        Self { context, entrance, schedule, barriers, running, passed, stage: Stage::Idle }
     }
 
     pub fn begin(&mut self, keyed: Vec<Message>) {
-        // One message stands for each scope.
-        let unclear: HashMap<_, _> =
-            keyed.iter().filter(|one| !self.is_clear(one)).map(|one| (scope(one), one.clone())).collect();
-        if !unclear.is_empty() && self.barriers.len() < MAX_BARRIERS {
-            let (entrance, began) = (self.entrance, (self.clock.now().floor(), Instant::now()));
-            let (scopes, samples): (Vec<_>, Vec<_>) = unclear.into_iter().unzip();
-            self.barriers.push(async move { entrance.barrier(&samples).await.ok().map(|()| (scopes, began)) }.boxed());
+        // During a handover no new barrier passes, which keeps the old owner from releasing what it has handed over.
+        if !Ownership::new(self.context, &self.entrance.topology).role().takes_from_queues() {
+            self.passed.clear();
         }
-        self.stage = Stage::Waiting { keyed, until: Instant::now() + PATIENCE };
+        self.stage = Stage::Waiting { keyed, tried: HashSet::new(), until: None };
+        self.advance();
     }
 
     /// The end of the check that was begun, if one was. Cancel safe.
     pub async fn verdicts(&mut self) -> Verdicts {
         loop {
-            if let Stage::Waiting { keyed, until } = &self.stage {
-                let clear: Vec<_> = keyed.iter().map(|message| self.is_clear(message)).collect();
-                if !clear.contains(&false) || self.barriers.is_empty() || Instant::now() >= *until {
-                    self.stage = Stage::Sealing(seal(self.schedule.clone(), keyed.clone(), clear).boxed());
-                }
-            }
             let (sealing, deadline) = match &mut self.stage {
                 Stage::Idle => (None, None),
-                Stage::Waiting { until, .. } => (None, Some(tokio::time::sleep_until(*until))),
+                Stage::Waiting { until, .. } => (None, until.map(tokio::time::sleep_until)),
                 Stage::Sealing(sealing) => (Some(sealing), None),
             };
             tokio::select! {
@@ -101,21 +69,45 @@ impl<'a> Checker<'a> {
                     self.stage = Stage::Idle;
                     return verdicts;
                 }
-                Some(passed) = self.barriers.next() => self.record(passed),
+                Some((source, has_passed)) = self.barriers.next() => {
+                    let began = self.running.remove(&source).filter(|_| has_passed);
+                    self.passed.extend(began.map(|began| (source, began)));
+                }
                 Some(()) = OptionFuture::from(deadline) => {}
                 else => std::future::pending().await,
             }
+            self.advance();
         }
     }
 
-    fn record(&mut self, passed: Passed) {
-        let Some((scopes, began)) = passed else { return };
-        if self.passed.len() >= MAX_SCOPES {
-            self.passed.clear();
+    /// Starts the barriers that the waiting messages lack, or seals if there is none left to wait for.
+    fn advance(&mut self) {
+        let Stage::Waiting { keyed, tried, until } = &mut self.stage else { return };
+        let (now, instant, entrance) = (self.context.clock.now(), Instant::now(), self.entrance);
+        let is_read_up_to = |source: &Source, due: Millis| {
+            self.passed.get(source).is_some_and(|&(wall, steady)| {
+                due <= wall.min(now.ceil().saturating_sub((instant - steady).as_millis() as Millis))
+            })
+        };
+        let lacking = |message: &Message| {
+            let due = message.due();
+            entrance.sources(&message.fields()).filter(move |source| !is_read_up_to(source, due))
+        };
+        *until = None;
+        for source in keyed.iter().flat_map(lacking).collect::<HashSet<_>>() {
+            if !self.running.contains_key(&source) && tried.insert(source.clone()) {
+                self.running.insert(source.clone(), (now.floor(), instant));
+                let source = source.clone();
+                self.barriers.push(Box::pin(async move {
+                    let has_passed = entrance.barrier(&source).await.is_ok();
+                    (source, has_passed)
+                }));
+            }
+            *until = self.running.get(&source).map(|(_, began)| *began + PATIENCE).max(*until);
         }
-        for scope in scopes {
-            let latest = self.passed.entry(scope).or_insert(began);
-            *latest = std::cmp::max_by_key(*latest, began, |(_, steady)| *steady);
+        if until.is_none_or(|until| until <= instant) {
+            let clear = keyed.iter().map(|message| lacking(message).next().is_none()).collect();
+            self.stage = Stage::Sealing(seal(self.schedule.clone(), std::mem::take(keyed), clear).boxed());
         }
     }
 }

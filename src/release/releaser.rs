@@ -84,7 +84,7 @@ impl Releaser<'_> {
     /// Ends without an error when it is time to stop, or to try a fresh connection.
     async fn serve(&mut self, link: &mut Link) -> Result<(), TaskError> {
         let stop = &self.entrance.stop;
-        let mut checker = Checker::new(self.entrance, self.schedule.clone(), &self.context.clock);
+        let mut checker = Checker::new(self.context, self.entrance, self.schedule.clone());
         let blocked = self.context.metrics.broker_blocked.with_label_values(&[&self.entrance.topology.vhost]);
         let (mut unblocked_at, mut tended_at) = (Instant::now(), Instant::now());
         loop {

@@ -54,12 +54,6 @@ impl Adoption {
         }
     }
 
-    /// Like [`Adoption::barrier`], and the queue has had the acknowledgements, so it will not deliver those again.
-    pub async fn settle(&self) -> Result<(), TaskError> {
-        self.barrier().await?;
-        self.barrier().await
-    }
-
     pub async fn run(
         &self,
         context: &Context,

@@ -85,14 +85,6 @@ impl Ingress {
         }
     }
 
-    /// Like [`Ingress::barrier`], and none of those messages can be delivered again, even after a crash.
-    /// That makes it safe to tell someone that one of them is cancelled.
-    pub async fn settle(&self) -> Result<(), TaskError> {
-        self.barrier().await?;
-        // These markers enter the queue's log after the acknowledgements of the first.
-        self.barrier().await
-    }
-
     /// Tells the sidecar that consumes the ingress queue about an inlet.
     pub(super) async fn announce(&self, exchange: &str) -> Result<(), TaskError> {
         self.send(vec![Parcel::Inlet(exchange.into())]).await

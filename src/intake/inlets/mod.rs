@@ -1,5 +1,7 @@
 //! Takes in what flows through bindings into delayed exchanges. See [`crate::topology::inlet`].
 
+mod rule;
+
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Mutex;
@@ -8,23 +10,18 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use lapin::types::FieldTable;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::consumer::{self, Batch, CHANNEL, PREFETCH, Rule};
+use self::rule::InletRule;
 use super::ingress::Ingress;
 use super::parking::ParkingLog;
-use crate::amqp::content::Content;
-use crate::amqp::method::Deliver;
-use crate::amqp::{Broker, BrokerError, Control, Link};
+use crate::amqp::{Broker, BrokerError, Control};
 use crate::context::{Context, Retry, TaskError};
-use crate::message::admit::{Arrival, Unfit};
-use crate::message::properties::Properties;
-use crate::message::{Id, death, delay};
+use crate::message::Id;
 use crate::status::Check;
 use crate::topology::inlet::Inlet;
-use crate::topology::{Ownership, Topology, names};
+use crate::topology::{Ownership, Topology};
 
 /// How often an inlet checks that its exchange is still delayed.
 const REVIEW: Duration = Duration::from_secs(5);
@@ -36,6 +33,7 @@ const MEMORY: usize = 16_384;
 pub struct Inlets {
     /// The exchanges that have one.
     exchanges: watch::Sender<BTreeSet<String>>,
+    is_listed: watch::Sender<bool>,
     looked_at: Mutex<HashSet<String>>,
     /// For recent messages, the exchanges that they have been through. The broker cannot see a cycle of
     /// bindings that leads through Holdover.
@@ -74,23 +72,28 @@ impl Inlets {
 
     /// For an exchange that has been deleted and declared again: the bindings into the old one are not this one's.
     pub async fn unbind_all(&self, control: &Control, exchange: &str) -> Result<(), BrokerError> {
-        if self.exchanges.borrow().contains(exchange) {
+        if self.has(exchange) {
             Inlet::of(exchange).unbind_all(control).await?;
         }
         Ok(())
     }
 
-    /// A barrier in the inlet of each exchange that `matters`.
-    pub(super) async fn barrier(&self, ingress: &Ingress, matters: impl Fn(&str) -> bool) -> Result<(), TaskError> {
-        let exchanges: Vec<_> = self.exchanges.borrow().iter().filter(|exchange| matters(exchange)).cloned().collect();
-        let barriers = exchanges.into_iter().map(|exchange| async move {
-            let (inlet, mut served) = (Inlet::of(&exchange), self.exchanges.subscribe());
-            tokio::select! {
-                passed = ingress.barrier_in(Some(&inlet.name)) => passed,
-                () = served.wait_for(|all| !all.contains(&exchange)).map(drop) => Ok(()),
-            }
-        });
-        try_join_all(barriers).await.map(drop)
+    /// The exchanges that have an inlet, once the list has been read from the store.
+    pub(super) async fn listed(&self) -> Vec<String> {
+        drop(self.is_listed.subscribe().wait_for(|is_listed| *is_listed).await);
+        self.exchanges.borrow().iter().cloned().collect()
+    }
+
+    pub(super) fn has(&self, exchange: &str) -> bool {
+        self.exchanges.borrow().contains(exchange)
+    }
+
+    pub(super) async fn barrier(&self, ingress: &Ingress, exchange: &str) -> Result<(), TaskError> {
+        let (inlet, mut served) = (Inlet::of(exchange), self.exchanges.subscribe());
+        tokio::select! {
+            passed = ingress.barrier_in(Some(&inlet.name)) => passed,
+            () = served.wait_for(|all| !all.contains(exchange)).map(drop) => Ok(()),
+        }
     }
 
     pub(super) async fn run(
@@ -150,6 +153,7 @@ impl Inlets {
             for exchange in &topology.plan.delayed_exchange {
                 self.discover(&context.broker, topology, &*topology.in_place().await, &exchange.name).await?;
             }
+            self.is_listed.send_replace(true);
             known = changes.borrow_and_update().clone();
             if known != kept {
                 context.store.set_note(&note, serde_json::to_string(&known).ok().as_deref()).await?;
@@ -176,7 +180,7 @@ impl Inlets {
     ) -> String {
         let (mut retry, mut check) =
             (Retry::default(), context.health.check(&topology.vhost, &format!("inlet of {exchange:?}")));
-        while !stop.is_cancelled() && self.exchanges.borrow().contains(&exchange) {
+        while !stop.is_cancelled() && self.has(&exchange) {
             let mut rule = InletRule {
                 context,
                 topology,
@@ -187,118 +191,11 @@ impl Inlets {
                 parking: ParkingLog::default(),
             };
             if let Err(error) = rule.attempt(&mut check, stop).await
-                && self.exchanges.borrow().contains(&exchange)
+                && self.has(&exchange)
             {
                 retry.after(error, &mut check, stop).await;
             }
         }
         exchange
-    }
-}
-
-struct InletRule<'a> {
-    context: &'a Context,
-    topology: &'a Topology,
-    ingress: &'a Ingress,
-    inlets: &'a Inlets,
-    exchange: &'a str,
-    inlet: Inlet,
-    parking: ParkingLog,
-}
-
-impl InletRule<'_> {
-    async fn attempt(&mut self, check: &mut Check, stop: &CancellationToken) -> Result<(), TaskError> {
-        let Self { context, topology, inlets, exchange, .. } = *self;
-        let inlet = self.inlet.clone();
-        let subscribe = async {
-            consumer::wait_for_turn(context, topology, check).await?;
-            inlet.declare(&*topology.in_place().await).await?;
-            let mut link = Link::connect(&context.broker, &topology.vhost, "inlet").await?;
-            link.open_channel(CHANNEL).await?;
-            for queue in [&inlet.expired, &inlet.name] {
-                link.consume(CHANNEL, queue, PREFETCH, FieldTable::default()).await?;
-            }
-            Ok::<_, TaskError>(link)
-        };
-        let Some(link) = stop.run_until_cancelled(subscribe).await.transpose()? else { return Ok(()) };
-        check.pass();
-        let outlive_exchange = async {
-            for front in std::iter::repeat(names::front(exchange).unwrap_or_default()) {
-                tokio::time::sleep(REVIEW).await;
-                let control = topology.in_place().await;
-                if topology.exists(&context.broker, &control, &front).await.is_ok_and(|exists| !exists) {
-                    inlet.unbind_all(&control).await?;
-                    if inlet.is_empty(&control).await? {
-                        inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
-                        return inlet.delete(&control).await;
-                    }
-                }
-            }
-            Ok(())
-        };
-        tokio::select! {
-            ended = consumer::drain(context, topology, link, &inlet.name, self, stop) => ended,
-            // Deleting the queue ends its consumer.
-            Err(error) = outlive_exchange => Err(TaskError::Broker(error)),
-        }
-    }
-
-    /// The exchanges that a message has been through, the one that it was published to included.
-    fn trail(&self, source: &[u8], properties: &[u8]) -> Vec<String> {
-        let earlier = delay::id_of(properties)
-            .and_then(|id| self.inlets.trails.lock().expect("no holder panics").get(&id).cloned());
-        let source = String::from_utf8_lossy(source).into_owned();
-        // A consumer that publishes a message again begins a new trail.
-        let mut trail = earlier.filter(|trail| trail.last() == Some(&source)).unwrap_or_else(|| vec![source]);
-        trail.push(self.exchange.into());
-        trail
-    }
-}
-
-impl Rule for InletRule<'_> {
-    fn take(&mut self, deliver: Deliver<'_>, content: &Content, batch: &mut Batch) {
-        if deliver.exchange == names::ANSWERS.as_bytes()
-            && let Some(watcher) = self.ingress.take_marker(content, self.context.broker.user())
-        {
-            return batch.watchers.push(watcher);
-        }
-        let revived = Some(content.properties())
-            .filter(|_| deliver.exchange == self.inlet.expired.as_bytes())
-            .and_then(|properties| death::revive(Properties::parse(properties).ok()?, &self.inlet.name));
-        let (source, properties) =
-            revived.as_ref().map_or((deliver.exchange, content.properties()), |it| (it.exchange, &it.properties));
-        let trail = self.trail(source, properties);
-        // Like the broker, pass each exchange once.
-        if trail[..trail.len() - 1].iter().any(|passed| passed == self.exchange) {
-            return;
-        }
-        let arrival = Arrival {
-            vhost: &self.topology.vhost,
-            exchange: self.exchange,
-            routing_key: deliver.routing_key,
-            adopted_queue: None,
-            via_queue: true,
-            body: content.body(),
-            now: self.context.clock.now(),
-        };
-        let ids = &self.context.ids;
-        let held = match source {
-            _ if source.is_empty() || source == names::ANSWERS.as_bytes() => Err(Unfit::NoBinding),
-            _ => arrival.hold_delivery(
-                properties,
-                self.topology.plan.key_from(self.exchange),
-                revived.is_some(),
-                |_| 0,
-                ids,
-            ),
-        };
-        let held = held.inspect_err(|unfit| self.parking.note(&arrival, unfit));
-        let operation = held.unwrap_or_else(|unfit| arrival.park(properties, &unfit.to_string(), ids));
-        let mut trails = self.inlets.trails.lock().expect("no holder panics");
-        if trails.len() >= MEMORY {
-            trails.clear();
-        }
-        trails.insert(operation.message.id(), trail);
-        batch.operations.push(operation);
     }
 }
