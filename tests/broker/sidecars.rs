@@ -266,3 +266,23 @@ async fn a_forced_handover_replaces_a_lost_owner_whose_keys_can_follow_later() {
     scene.client.send(cancel("far")).await;
     second.wait_for(CANCELLED, 1).await;
 }
+
+#[tokio::test]
+async fn a_returned_owners_old_message_does_not_displace_the_current_one() {
+    let mut scene = scene().await;
+    let second = another(&scene, "second").start().await;
+    claim(&scene).await;
+    scene.holdover.kill().await;
+    second.wait_for(OWNER_ABSENT, 1).await;
+    admin(&["handover", "--force"], &[&second]).await.assert(0, &["second"]);
+    scene.client.send(keyed("current", "far").delay(HOUR)).await;
+    second.wait_for(PENDING, 1).await;
+    scene.start_again().await;
+
+    let both = [&scene.holdover, &second];
+    admin(&["handover"], &both).await.assert(2, &["nothing was changed", r#"--to "second""#]);
+    admin(&["handover", "--to=second"], &both).await.assert(0, &[]);
+    admin(&["handover"], &both).await.assert(0, &[r#""first" owns"#, "Moved 1 "]);
+    admin(&["release", "--key=far"], &both).await.assert(0, &[]);
+    scene.inbox.expect("current").await;
+}

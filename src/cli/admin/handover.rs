@@ -6,6 +6,7 @@ use clap::Args;
 use futures_util::TryStreamExt;
 use reqwest::Method;
 use serde::Serialize;
+use tokio::io::AsyncBufRead;
 use tokio_util::io::StreamReader;
 
 use super::backup::next_part;
@@ -53,7 +54,11 @@ pub async fn run(flags: Flags, sidecars: &mut Sidecars, format: Output) -> Resul
         let standing = client.json(client.request(Method::GET, "/handover", &query)).await?;
         others.push(Party { client, instance: &stats.sidecar.instance, standing });
     }
-    let heir = others.remove(choose_heir(&others, flags.to.as_deref())?);
+    let heir = choose_heir(&others, flags.to.as_deref())?;
+    if others[heir].standing.role == OwnerRole::Bystander {
+        refuse_stray_keys(&others, &query).await?;
+    }
+    let heir = others.remove(heir);
     let step = async |path| heir.client.json::<Standing>(heir.client.request(Method::POST, path, &query)).await;
 
     let owner = heir.standing.owner.as_deref().unwrap_or_default();
@@ -109,11 +114,31 @@ fn choose_heir(parties: &[Party<'_>], to: Option<&str>) -> Result<usize, Failure
     }
 }
 
+/// An import skips a key that is taken, so a bystander's old message could displace the owner's current one.
+async fn refuse_stray_keys(parties: &[Party<'_>], query: &Query) -> Result<(), Failure> {
+    let (bystanders, owners): (Vec<_>, Vec<_>) =
+        parties.iter().partition(|party| party.standing.role == OwnerRole::Bystander);
+    let Some(Party { instance: owner, .. }) = owners.first() else { return Ok(()) };
+    for Party { client, instance, .. } in bystanders {
+        if next_part(&mut keyed_lines(client, query).await?).await.map_err(Failure::other)?.lines > 0 {
+            return Err(Failure::usage(format!(
+                "nothing was changed: {instance:?} still has keyed messages, which may be older than the owner's; \
+                 first run this command with --to {owner:?}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+async fn keyed_lines(from: &Client, query: &Query) -> Result<impl AsyncBufRead + Unpin, Failure> {
+    let export = from.send(from.request(Method::GET, "/handover/keyed", query)).await?;
+    Ok(StreamReader::new(export.bytes_stream().map_err(|error| io::Error::other(from.broken(&error)))))
+}
+
 async fn move_keyed(from: &Client, to: &Client, query: &Query) -> Result<u64, Failure> {
     let bar = output::progress("Moving", Unit::Messages, None);
     loop {
-        let export = from.send(from.request(Method::GET, "/handover/keyed", query)).await?;
-        let mut lines = StreamReader::new(export.bytes_stream().map_err(|error| io::Error::other(from.broken(&error))));
+        let mut lines = keyed_lines(from, query).await?;
         let before = bar.position();
         loop {
             let part = next_part(&mut lines).await.map_err(Failure::other)?;
