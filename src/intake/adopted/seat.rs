@@ -97,7 +97,11 @@ impl Seat {
                     }
                 }
                 mail = self.mail() => {
-                    callers.extend(Some(mail?).filter(|call| reply_address(call).is_some() && callers.len() < MAX_CALLERS));
+                    let call = mail?;
+                    let is_new = callers.iter().all(|known| known.body() != call.body());
+                    if is_new && reply_address(&call).is_some() && callers.len() < MAX_CALLERS {
+                        callers.push(call);
+                    }
                 }
                 () = sleep_until(declared_at + REDECLARE) => {
                     self.declare_mailbox(&self.name.clone()).await?;
@@ -117,15 +121,16 @@ impl Seat {
         knocks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         knocks.reset();
         loop {
-            let token = rand::random::<u128>().to_be_bytes();
-            let properties = tokio::select! {
+            let letters = tokio::select! {
                 Some(watcher) = requests.recv() => {
-                    watchers.insert(token.to_vec(), watcher);
-                    call
+                    let token = rand::random::<u128>().to_be_bytes().to_vec();
+                    watchers.insert(token.clone(), watcher);
+                    vec![(call, token)]
                 }
                 _ = knocks.tick() => {
                     watchers.retain(|_, watcher| !watcher.is_closed());
-                    knock
+                    // A call is lost under an alarm, with a holder that leaves, and with one that has too many.
+                    watchers.keys().map(|token| (call, token.clone())).chain([(knock, Vec::new())]).collect()
                 }
                 mail = self.mail() => {
                     let mail = mail?;
@@ -138,8 +143,10 @@ impl Seat {
             };
             // While an alarm blocks the connection, more would only pile up.
             if self.link.alarm().is_none() {
-                let to_holder = Publish::to(names::ADOPTED.as_bytes(), self.name.as_bytes()).mandatory();
-                self.link.outbox().publish(CHANNEL, to_holder, &properties.encode(), &token);
+                for (properties, token) in letters {
+                    let to_holder = Publish::to(names::ADOPTED.as_bytes(), self.name.as_bytes()).mandatory();
+                    self.link.outbox().publish(CHANNEL, to_holder, &properties.encode(), &token);
+                }
             }
         }
     }

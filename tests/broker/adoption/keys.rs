@@ -94,3 +94,28 @@ async fn a_barrier_on_a_standby_waits_for_the_sidecar_that_consumes() {
     assert_eq!(cancel_by(&standby, "correlation_id", "none").await, 0);
     assert_eq!(consumer.metric(PENDING).await, BACKLOG as f64);
 }
+
+#[tokio::test]
+async fn a_standby_repeats_a_barrier_that_gets_no_answer() {
+    let app = App::waiting().await;
+    let consumer = app.adopting(WAIT).set("instance", "consumer").start().await;
+    let standby = app.adopting(WAIT).set("instance", "standby").set("token", TOKEN).start().await;
+    let seat = format!("holdover.adopted.{:08x}.{WAIT}", crc32fast::hash(WAIT.as_bytes()));
+    let mut tap = app.client.subscribe("tap", "holdover.adopted", &seat).await;
+
+    consumer.signal(rustix::process::Signal::STOP);
+    let thaw_at_a_repeat = async {
+        let mut tokens = std::collections::HashSet::new();
+        within("a repeated call", async {
+            loop {
+                let call = tap.next().await;
+                if call.properties.reply_to().is_some() && !tokens.insert(call.body) {
+                    break;
+                }
+            }
+        })
+        .await;
+        consumer.signal(rustix::process::Signal::CONT);
+    };
+    assert_eq!(tokio::join!(cancel_by(&standby, "correlation_id", "none"), thaw_at_a_repeat).0, 0);
+}
