@@ -60,9 +60,9 @@ fn parse(url: &str) -> Result<Config, &'static str> {
     if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
         return Err("expected postgres://USER:PASSWORD@HOST:PORT/DATABASE");
     }
-    // Part of the password would be taken for the host, and be logged.
-    if url.matches('@').count() > 1 {
-        return Err("write an @ in the user or the password as %40");
+    // The driver ends the login at the first @, wherever it is. Part of the password would be logged as the host.
+    if url.split_once(['@', '?']).is_some_and(|(_, rest)| rest.contains('@')) {
+        return Err("in the user, the password or a parameter, write an @ as %40 and a ? as %3F");
     }
     // Here a certificate is always checked in full.
     let url = url.replace("sslmode=verify-full", "sslmode=require").replace("sslmode=verify-ca", "sslmode=require");
@@ -105,6 +105,14 @@ mod tests {
         assert_eq!([one.name, two.name], ["one:5433", "two:5432"]);
         assert_eq!(two.config.get_password(), Some(&b"p@ss"[..]));
         assert_eq!(two.config.get_ssl_mode(), SslMode::Require);
+    }
+
+    #[test]
+    fn a_password_among_the_parameters_is_never_taken_for_the_host() {
+        assert!(parse("postgres://db/holdover?user=h&password=p@ssword").is_err());
+        let encoded = parse("postgres://db/holdover?user=h&password=p%40ssword").unwrap();
+        assert_eq!(encoded.get_hosts(), [Host::Tcp("db".into())]);
+        assert_eq!(encoded.get_password(), Some(&b"p@ssword"[..]));
     }
 
     #[test]
