@@ -70,7 +70,7 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
         selector.vhost.get_or_insert_with(|| api.context.broker.default_vhost().into());
     }
 
-    let queued_in = queued_in(&api, &selector).await?;
+    let queued_in = queued_in(&api, &selector, change).await?;
     // A handover must not copy a message that is then cancelled here.
     let entrance = queued_in.as_ref().or(selector.vhost.as_ref()).and_then(|vhost| api.entrances.get(vhost));
     let ownership = entrance.as_ref().map(|entrance| Ownership::new(&api.context, &entrance.topology));
@@ -79,8 +79,10 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
         Some(vhost) => api.settle(Some(vhost), settle::PATIENT).await.err(),
         None => None,
     };
-    let must_be_definite = names_messages(&selector) && change != Change::Purge && !dry_run;
-    if let Some(cause) = warning.clone().filter(|_| must_be_definite) {
+    if let Some(cause) = warning.clone()
+        && !dry_run
+        && must_be_definite(&api, &selector, change).await?
+    {
         return Err(ApiError::Unsettled(cause));
     }
     let due = to.or((change == Change::Release).then(|| api.context.clock.now().floor()));
@@ -101,16 +103,27 @@ pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -
     Ok(Json(Outcome { count, vhost: selector.vhost, due: due.map(view::time), dry_run, warning }))
 }
 
-/// The vhost whose ingress queue may still have selected messages, or deliver them again.
-async fn queued_in(api: &Api, selector: &Selector) -> Result<Option<String>> {
+/// The vhost whose ingress queue may still have selected messages, deliver them again, or have a cancel that a replay
+/// would overtake.
+async fn queued_in(api: &Api, selector: &Selector, change: Change) -> Result<Option<String>> {
     Ok(match selector.id {
-        _ if selector.state == Some(store::State::Parked) => None,
+        _ if change == Change::Drop => None,
         Some(id) => {
-            let pending = reads::find(api, id, 0).await?.filter(|found| !found.message.is_parked());
-            pending.map(|found| found.message.fields().vhost.to_owned())
+            let found = reads::find(api, id, 0).await?;
+            let found = found.filter(|found| change == Change::Replay || !found.message.is_parked());
+            found.map(|found| found.message.fields().vhost.to_owned())
         }
         None => selector.vhost.clone(),
     })
+}
+
+/// Whether the change is refused, and not just warned of, while the queues cannot be drained.
+async fn must_be_definite(api: &Api, selector: &Selector, change: Change) -> Result<bool> {
+    match change {
+        Change::Replay => reads::any_has_key(api, selector).await,
+        Change::Purge => Ok(false),
+        _ => Ok(names_messages(selector)),
+    }
 }
 
 /// Also counts the messages that are already due at that time, so that a repeated request has the same answer.

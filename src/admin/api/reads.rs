@@ -131,3 +131,15 @@ pub async fn find(api: &Api, id: Id, body_limit: usize) -> Result<Option<Listed>
     let selector = Selector { id: Some(id), ..Selector::default() };
     Ok(api.store().list(&selector, Position::FIRST, 1, body_limit).await?.pop())
 }
+
+pub async fn any_has_key(api: &Api, selector: &Selector) -> Result<bool> {
+    let mut from = Position::FIRST;
+    loop {
+        let part = api.store().list(selector, from, PAGE_PART, 0).await?;
+        match part.last() {
+            None => return Ok(false),
+            Some(_) if part.iter().any(|listed| listed.message.has_key()) => return Ok(true),
+            Some(last) => from = last.message.position().next(),
+        }
+    }
+}

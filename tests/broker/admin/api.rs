@@ -153,6 +153,32 @@ async fn without_a_broker_a_cancel_gives_no_answer_and_a_purge_warns() {
 }
 
 #[tokio::test]
+async fn a_replay_does_not_overtake_a_cancel_in_the_ingress_queue() {
+    let vhost = Vhost::new().await;
+    let relay = Relay::to(vhost.ports.amqp).await;
+    let url = vhost.url_at(relay.port);
+    let with_dead_end =
+        |settings: Settings| settings.set("redeclare-grace", "0s").and("delayed-exchange", "lost:topic");
+    let mut scene = Scene::in_vhost(vhost, |settings| with_dead_end(settings).set("amqp-url", &url)).await;
+    let operator = Operator::of(&scene.holdover, &scene.settings).await;
+    let invalid = message("plain").header("x-delay", text("abc"));
+    scene.client.send_all([keyed("cancelled", "k").to(DEAD_END).delay(1), invalid]).await;
+    scene.holdover.wait_for(PARKED, 2).await;
+    relay.cut();
+    scene.holdover.wait_until_unready(&["topology"]).await;
+    scene.client.send(keyed("cancel", "k").to(DEAD_END).header("x-delay-action", text("cancel"))).await;
+
+    let (status, problem) = operator.call(Method::POST, "/parked/replay", "").await;
+    assert_eq!((status, &problem["error"]), (503, &json!("unsettled")), "{problem}");
+    operator.run("parked replay --reason invalid").await.assert(0, &["Replayed 1 message", "warning"]);
+
+    relay.mend();
+    scene.holdover.wait_until_ready().await;
+    assert_eq!(operator.post("/parked/replay").await["count"], 0);
+    scene.inbox.expect("plain").await;
+}
+
+#[tokio::test]
 async fn a_request_that_could_change_more_than_was_meant_changes_nothing() {
     let (scene, operator) = scene().await;
     scene.client.send(keyed("kept", "k").delay(HOUR)).await;
