@@ -34,8 +34,9 @@ const DISCONNECT_LOST: &str = "
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE usename = current_user AND application_name <> $1
         AND application_name IN (SELECT sidecar FROM leases GROUP BY sidecar HAVING max(expires) < now())";
+/// Also out of sidings, where nothing might claim a row, and so end the doubt, for as long as its destination is stalled.
 const FREE: &str = "
-    UPDATE messages SET holder = 0, in_doubt = in_doubt OR key IS NULL
+    UPDATE messages SET holder = 0, place = 0, siding = NULL, in_doubt = in_doubt OR key IS NULL
     WHERE vhost = ANY (ARRAY(SELECT name FROM vhosts)) AND place IN (0, 1) AND holder = ANY ($1)";
 
 pub struct Keeper {

@@ -161,8 +161,8 @@ fn successor(Settlement { message, fate, .. }: &Settlement, old_siding: Option<V
         Fate::Unsent | Fate::Released => (message.clone(), old_siding),
     };
     let row = NewRow::from(message);
-    // A cancel must not report success for a message that may have been delivered.
-    let in_doubt = in_doubt && !row.message.is_parked();
+    // The doubt holds off edits only until the next try. One that is parked or in a siding may wait without limit.
+    let in_doubt = in_doubt && !row.message.is_parked() && siding.is_none();
     NewRow { key: row.key.filter(|_| !in_doubt), siding, in_doubt, message: row.message }
 }
 

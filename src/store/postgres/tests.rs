@@ -211,6 +211,31 @@ async fn a_lost_sidecar_s_claims_return_and_it_cannot_seal_them() {
 }
 
 #[tokio::test]
+async fn a_lost_sidecar_s_claims_can_be_cancelled_once_they_wait_in_a_siding() {
+    let database = TestDatabase::new().await;
+    let (frozen, other) = (database.store().await, database.store().await);
+    let messages = [message(1, Some(b"retried")), message(2, Some(b"sealed")), message(3, None)];
+    write(&frozen, &messages).await;
+    let (stale, schedule) = (frozen.schedule("a").await.unwrap(), other.schedule("a").await.unwrap());
+    let siding = Siding::for_destination(&messages[0].fields());
+    let waiting = |message| (message, Fate::Waiting(siding.clone()));
+    stale.settle(vec![waiting(claim(&*stale, 3, 3).await.remove(0))]);
+    assert_eq!(stale.claim_waiting(&siding, ALL).await.unwrap().0, messages[..1]);
+    assert_eq!(stale.seal(&messages[..2]).await.unwrap(), [true, true]);
+    freeze(&database, &frozen).await;
+    let held = "SELECT FROM messages WHERE holder <> 0";
+    eventually(async || database.connect().await.execute(held, &[]).await.unwrap() == 0).await;
+
+    schedule.settle(claim(&*schedule, 3, 3).await.into_iter().map(waiting).collect());
+    other.settler.flush().await;
+    for key in ["retried", "sealed"] {
+        let by_key = Selector { key: Some(key.as_bytes().into()), ..Selector::default() };
+        assert_eq!(other.edit(&by_key, Edit::Cancel).await.unwrap(), 1, "{key}");
+    }
+    assert_eq!(other.edit(&Selector::default(), Edit::Cancel).await.unwrap(), 1);
+}
+
+#[tokio::test]
 async fn a_sidecar_that_has_lost_its_lease_cannot_undo_a_cancel() {
     let database = TestDatabase::new().await;
     let store = database.store().await;
