@@ -97,6 +97,25 @@ impl Control {
     pub async fn close(&self) {
         let _ = tokio::time::timeout(Duration::from_secs(2), self.connection.close(200, "".into())).await;
     }
+
+    /// RabbitMQ 3 drops the connection when an error would quote a name beyond Latin-1. So a question about such a
+    /// name is asked on a connection that can be spared, whose loss gives `on_error`.
+    pub async fn ask_about<T>(
+        &self,
+        broker: &Broker,
+        vhost: &str,
+        name: &str,
+        on_error: T,
+        ask: impl AsyncFnOnce(&Self) -> Result<T, BrokerError>,
+    ) -> Result<T, BrokerError> {
+        if name.is_ascii() {
+            return ask(self).await;
+        }
+        let spare = Self::connect(broker, vhost, "lookup").await?;
+        let answer = ask(&spare).await;
+        spare.close().await;
+        answer.or_else(|error| if error.has_code(Closed::INTERNAL_ERROR) { Ok(on_error) } else { Err(error) })
+    }
 }
 
 fn unless_missing<T>(answer: Result<T, BrokerError>) -> Result<Option<T>, BrokerError> {

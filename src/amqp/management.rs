@@ -115,6 +115,20 @@ impl Management {
         self.get_with(&["queues", vhost], &[("disable_stats", "true")]).await
     }
 
+    /// RabbitMQ 3 shows a queue's policy only in its statistics, which lag by seconds and can be turned off.
+    ///
+    /// Gives the name and the policies of one queue or of all, and leaves out any whose policy is not shown.
+    pub async fn policies_in_statistics(&self, vhost: &str, only: Option<&str>) -> Result<Vec<Queue>, ManagementError> {
+        let path: Vec<_> = ["queues", vhost].into_iter().chain(only).collect();
+        let columns = [("columns", "name,policy,operator_policy,effective_policy_definition")];
+        let listed = match self.get_with(&path, &columns).await? {
+            Value::Array(all) => all,
+            one => vec![one],
+        };
+        let shown = listed.iter().filter(|queue| queue.get("effective_policy_definition").is_some());
+        Ok(shown.filter_map(|queue| Queue::deserialize(queue).ok()).collect())
+    }
+
     pub async fn exchange(&self, vhost: &str, name: &str) -> Result<Option<Exchange>, ManagementError> {
         unless_missing(self.get_with(&["exchanges", vhost, name], &[("disable_stats", "true")]).await)
     }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use crate::amqp::management::{Binding, Exchange, Management, ManagementError, Queue};
@@ -31,13 +30,9 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// RabbitMQ 3 shows a queue's policy only in its statistics, which lag by seconds and can be turned off.
     async fn take_policies_from_statistics(&mut self, api: &Management, vhost: &str) -> Result<(), ManagementError> {
-        let columns = [("columns", "name,policy,operator_policy,effective_policy_definition")];
-        let listed: Vec<Value> = api.get_with(&["queues", vhost], &columns).await?;
-        let shown = listed.iter().filter(|queue| queue.get("effective_policy_definition").is_some());
-        let shown = shown.filter_map(|queue| Queue::deserialize(queue).ok());
-        let mut shown: HashMap<_, _> = shown.map(|queue| (queue.name.clone(), queue)).collect();
+        let shown = api.policies_in_statistics(vhost, None).await?;
+        let mut shown: HashMap<_, _> = shown.into_iter().map(|queue| (queue.name.clone(), queue)).collect();
         for queue in &mut self.queues {
             match shown.remove(&queue.name) {
                 Some(Queue { policy, operator_policy, effective_policy, .. }) => {

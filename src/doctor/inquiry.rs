@@ -78,19 +78,12 @@ impl<'a> Inquiry<'a> {
         answer
     }
 
-    /// RabbitMQ 3 drops the connection when an error would quote a name beyond Latin-1. That gives `on_error`.
     async fn about<T>(
         &self,
         name: &str,
         on_error: T,
         ask: impl AsyncFnOnce(&Control) -> Result<T, BrokerError>,
     ) -> Result<T, BrokerError> {
-        if name.is_ascii() {
-            return ask(&self.control).await;
-        }
-        let spare = Control::connect(self.broker, self.vhost, "doctor").await?;
-        let answer = ask(&spare).await;
-        spare.close().await;
-        answer.or_else(|error| if error.has_code(Closed::INTERNAL_ERROR) { Ok(on_error) } else { Err(error) })
+        self.control.ask_about(self.broker, self.vhost, name, on_error, ask).await
     }
 }

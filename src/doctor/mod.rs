@@ -19,7 +19,7 @@ pub use report::{Finding, Level};
 
 use crate::amqp::management::{Exchange, Management};
 use crate::config::Config;
-use crate::migrate::PLUGIN_TYPE;
+use crate::topology::names::PLUGIN_TYPE;
 use crate::topology::{Plan, names};
 
 /// One vhost under examination.

@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::report::word;
 use super::{Check, Level};
 use crate::amqp::management::{Exchange, Management, ManagementError};
-use crate::migrate::{MigrateError, PLUGIN_TYPE, Record};
+use crate::migrate::{MigrateError, Record};
+use crate::topology::names::PLUGIN_TYPE;
 
 pub async fn leftovers(management: &Management, exchanges: &[Exchange], mut check: Check<'_>) {
     let left: Vec<_> = exchanges.iter().filter(|exchange| exchange.kind == PLUGIN_TYPE).collect();

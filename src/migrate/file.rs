@@ -8,8 +8,9 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Conversion, MigrateError, PLUGIN_TYPE, Scope};
+use super::{Conversion, MigrateError, Scope};
 use crate::amqp::management::{Binding, Exchange, Resource, Table};
+use crate::topology::names::PLUGIN_TYPE;
 
 const MAX_BYTES: u64 = 128 << 20;
 

@@ -8,8 +8,9 @@ use std::collections::HashSet;
 use serde::Deserialize;
 
 use super::replacement::Definitions;
-use super::{Conversion, MigrateError, Obstacle, PLUGIN_TYPE, Record, Scope};
+use super::{Conversion, MigrateError, Obstacle, Record, Scope};
 use crate::amqp::management::{Binding, Exchange, Management, ManagementError, Resource};
+use crate::topology::names::PLUGIN_TYPE;
 
 /// What there is to do.
 pub struct Survey {

@@ -10,7 +10,7 @@ mod replacement;
 use std::path::PathBuf;
 
 pub use record::Record;
-pub use replacement::{Conversion, Obstacle, PLUGIN_TYPE};
+pub use replacement::{Conversion, Obstacle};
 
 use crate::amqp::management::{Exchange, ManagementError};
 

@@ -10,9 +10,7 @@ use super::MigrateError;
 use crate::amqp::management::{Binding, Exchange, Resource, Table};
 use crate::topology::declare;
 use crate::topology::inlet::Inlet;
-use crate::topology::names::{self, Undelayable};
-
-pub const PLUGIN_TYPE: &str = "x-delayed-message";
+use crate::topology::names::{self, PLUGIN_TYPE, Undelayable};
 
 /// One of the plugin's exchanges, with the bindings that lead from it and into it.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -14,6 +14,8 @@ pub const RELAY: &str = "holdover.relay";
 pub const ANSWERS: &str = "holdover.answers";
 /// The exchange, and the start of the queues' names, by which sidecars share out adopted queues.
 pub const ADOPTED: &str = "holdover.adopted";
+/// The type with which applications declare an exchange of the delayed-message plugin.
+pub const PLUGIN_TYPE: &str = "x-delayed-message";
 /// How people write the default exchange, whose name on the wire is empty.
 pub const DEFAULT_EXCHANGE: &str = "amq.default";
 

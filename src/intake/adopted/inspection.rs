@@ -3,13 +3,11 @@
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::amqp::management::{Management, ManagementError, Queue, unless_missing};
+use crate::amqp::management::{Management, ManagementError, Queue, Table, unless_missing};
 use crate::amqp::probe::{Probe, Questions};
 use crate::amqp::{BrokerError, Closed, Control, Event, Link, method};
 use crate::context::{Context, TaskError};
 use crate::topology::{DeadLettering, Topology, Unadoptable, names};
-
-const POLICY: &str = "effective_policy_definition";
 
 /// A queue in the management API, with an absent policy kept apart from an empty one.
 #[derive(Deserialize)]
@@ -94,39 +92,36 @@ impl Inspection<'_> {
             management.get::<Value>(&["whoami"]).await?;
             return Err(Obstacle::Missing);
         };
-        let policy = match policy {
-            Some(policy) => policy,
-            None => self.policy_from_statistics(management, &path).await?,
+        let effective_policy = match policy {
+            Some(policy) => policy.as_object().cloned().unwrap_or_default(),
+            None => self.policy_from_statistics(management).await?,
         };
-        let effective_policy = policy.as_object().cloned().unwrap_or_default();
         Ok(DeadLettering::of(&Queue { effective_policy, ..queue })?)
     }
 
-    /// RabbitMQ 3 shows a queue's policy only in its statistics, which lag by seconds and can be turned off.
-    async fn policy_from_statistics(self, management: &Management, path: &[&str]) -> Result<Value, Obstacle> {
+    /// Waits for the statistics only if some policy could matter.
+    async fn policy_from_statistics(self, management: &Management) -> Result<Table, Obstacle> {
         let mut policies = Vec::new();
         for kind in ["policies", "operator-policies"] {
             policies.extend(management.get::<Vec<Value>>(&[kind, &self.topology.vhost]).await?);
         }
         let matters = |policy: &Value| DeadLettering::KEYS.iter().any(|key| !policy["definition"][key].is_null());
         if !policies.iter().any(matters) {
-            return Ok(Value::Null);
+            return Ok(Table::new());
         }
-        let statistics = unless_missing(management.get_with::<Value>(path, &[("columns", POLICY)]).await)?;
-        statistics.ok_or(Obstacle::Missing)?.get(POLICY).cloned().ok_or(Obstacle::PolicyUnknown)
+        let shown = unless_missing(management.policies_in_statistics(&self.topology.vhost, Some(self.queue)).await)?;
+        Ok(shown.ok_or(Obstacle::Missing)?.pop().ok_or(Obstacle::PolicyUnknown)?.effective_policy)
     }
 
     /// `own` is how many of the queue's consumers are Holdover's.
     pub async fn check_consumers(self, own: u32) -> Result<(), Obstacle> {
         let shared = self.topology.in_place().await;
-        let counts = if self.queue.is_ascii() || own > 0 {
-            shared.queue(self.queue).await
+        let count = async |control: &Control| control.queue(self.queue).await;
+        // A queue that Holdover consumes is there, whatever its name.
+        let counts = if own > 0 {
+            count(&shared).await
         } else {
-            // RabbitMQ 3 drops the connection when it has to say that a name beyond Latin-1 is missing.
-            let spare = Control::connect(&self.context.broker, &self.topology.vhost, "queue lookup").await?;
-            let counts = spare.queue(self.queue).await;
-            spare.close().await;
-            counts.or_else(|error| if error.has_code(Closed::INTERNAL_ERROR) { Ok(None) } else { Err(error) })
+            shared.ask_about(&self.context.broker, &self.topology.vhost, self.queue, None, count).await
         };
         if counts.map_err(Obstacle::of_queue)?.ok_or(Obstacle::Missing)?.consumer_count() > own {
             Err(Obstacle::Consumed)

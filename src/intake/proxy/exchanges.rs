@@ -18,9 +18,7 @@ use crate::intake::Entrance;
 use crate::message::table::{Entry, Table, Value};
 use crate::topology::declare::{self, Front};
 use crate::topology::inlet::Inlet;
-use crate::topology::names;
-
-const PLUGIN_TYPE: &[u8] = b"x-delayed-message";
+use crate::topology::names::{self, PLUGIN_TYPE};
 
 const PASSIVE: u8 = 1;
 const DURABLE: u8 = 2;
@@ -89,7 +87,7 @@ impl Connection {
         let mut arguments = frame.arguments();
         let (_, name, kind, bits, table) =
             (arguments.u16()?, arguments.short()?, arguments.short()?, arguments.u8()?, arguments.long()?);
-        if kind != PLUGIN_TYPE || bits & PASSIVE != 0 {
+        if kind != PLUGIN_TYPE.as_bytes() || bits & PASSIVE != 0 {
             self.broker.outbox.forward(frame);
             return Ok(());
         }
@@ -116,7 +114,7 @@ impl Connection {
             Err(why) => return invalid(&why.to_string()),
         };
         let (kind, bits) = match table.text("x-delayed-type") {
-            Some(kind) if kind != PLUGIN_TYPE => (kind, bits),
+            Some(kind) if kind != PLUGIN_TYPE.as_bytes() => (kind, bits),
             _ if self.look_up(name.as_bytes()).await? == Ok(true) => (&b"direct"[..], bits | PASSIVE),
             Some(_) => return invalid("Invalid argument, 'x-delayed-message' can't be used for 'x-delayed-type'"),
             None => return invalid("Invalid argument, 'x-delayed-type' must be an existing exchange type"),
