@@ -135,7 +135,8 @@ fn script(verb: &str, dir: &str) -> std::process::Command {
     command
 }
 
-pub(super) async fn finish(command: std::process::Command) -> String {
+/// Runs a command that must succeed, and gives its output.
+pub async fn finish(command: std::process::Command) -> String {
     let mut command = tokio::process::Command::from(command);
     let output = command.output().await.unwrap();
     let stdout = String::from_utf8_lossy(&output.stdout);

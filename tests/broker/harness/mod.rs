@@ -1,6 +1,6 @@
 //! Brokers, clients and Holdover processes for the tests. Most tests need only a [`Scene`].
 
-mod broker;
+pub mod broker;
 mod client;
 mod holdover;
 mod inbox;
