@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::amqp::content::Content;
@@ -12,6 +13,7 @@ use crate::amqp::frame::Frame;
 use crate::amqp::method::{self, Confirm, Deliver, Method};
 use crate::amqp::protocol::{AMQPClass, basic, queue};
 use crate::amqp::{BrokerError, Event, Link};
+use crate::clock::Now;
 use crate::context::{Context, TaskError};
 use crate::message::Operation;
 use crate::status::Check;
@@ -22,6 +24,8 @@ pub const CHANNEL: u16 = 1;
 pub const PREFETCH: u16 = 1000;
 /// With a write in flight, reading stops at this much more; the rest waits in the socket and the broker.
 const BATCH_BYTES: usize = 1 << 20;
+/// How long deliveries gather when none is in a hurry. Each acknowledgement is a write to the broker's disk too.
+const LINGER: Duration = Duration::from_millis(20);
 /// How long a write may take to finish once the store has become blocked.
 const LAST_WRITE: Duration = Duration::from_secs(1);
 
@@ -54,6 +58,23 @@ pub struct Batch {
     pub watchers: Vec<Watcher>,
     last_tag: Option<u64>,
     bytes: usize,
+    /// When to stop waiting for more.
+    write_at: Option<Instant>,
+}
+
+impl Batch {
+    /// Brings the write forward for the operations from `first_new` on, as far as they need it.
+    fn plan_write(&mut self, first_new: usize, now: Now) {
+        let is_large = self.operations.len() >= usize::from(PREFETCH / 3) || self.bytes >= BATCH_BYTES / 2;
+        let linger = match self.operations[first_new..].iter().map(|operation| operation.message.due()).min() {
+            _ if is_large || !self.watchers.is_empty() => Duration::ZERO,
+            Some(due) => now.until(due).saturating_sub(LINGER).min(LINGER),
+            None if self.last_tag.is_some() => LINGER,
+            None => return,
+        };
+        let at = Instant::now() + linger;
+        self.write_at = Some(self.write_at.map_or(at, |planned| planned.min(at)));
+    }
 }
 
 /// Waits until this sidecar may subscribe to the vhost's queues: its store has room, and no other owns the keys.
@@ -130,11 +151,12 @@ impl<'a> Consumer<'a> {
     ) -> Result<(), TaskError> {
         let (mut blocked, mut is_first) = (context.store.blocked(), true);
         loop {
-            if self.writing.is_none() && (self.next.last_tag.is_some() || !self.next.watchers.is_empty()) {
+            if self.writing.is_none() && self.next.write_at.is_some_and(|at| at <= Instant::now()) {
                 let mut batch = std::mem::take(&mut self.next);
                 let write = store(context, ownership, std::mem::take(&mut batch.operations), is_first);
                 (self.writing, is_first) = (Some((write.boxed(), batch)), false);
             }
+            let linger = self.next.write_at.filter(|_| self.writing.is_none()).map(tokio::time::sleep_until);
             tokio::select! {
                 biased;
                 Some(written) = OptionFuture::from(self.writing.as_mut().map(|(write, _)| write)) => {
@@ -147,11 +169,14 @@ impl<'a> Consumer<'a> {
                 () = ownership.wait_for(|role| !role.takes_from_queues()) => return Ok(()),
                 question = rule.question() => self.link.outbox().method(CHANNEL, question).map_err(BrokerError::from)?,
                 event = self.link.next(), if self.next.bytes < BATCH_BYTES => {
+                    let first_new = self.next.operations.len();
                     self.handle(event?, rule)?;
                     while let Some(event) = self.link.try_next()? {
                         self.handle(event, rule)?;
                     }
+                    self.next.plan_write(first_new, context.clock.now());
                 }
+                Some(()) = OptionFuture::from(linger) => {}
             }
         }
     }

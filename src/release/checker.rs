@@ -90,7 +90,8 @@ impl<'a> Checker<'a> {
             })
         };
         let lacking = |message: &Message| {
-            let due = message.due();
+            // A message that was taken in again, after a lost acknowledgement, has its cancel behind it again.
+            let due = message.due().max(message.id().arrival());
             entrance.sources(&message.fields()).filter(move |source| !is_read_up_to(source, due))
         };
         *until = None;
