@@ -48,7 +48,9 @@ impl Control {
                         _ => BrokerError::Unreachable { address, source },
                     }
                 }
-                _ => error.into(),
+                lapin::ErrorKind::ProtocolError(_) => error.into(),
+                // What lapin says of a peer that hangs up at once depends on which of its threads notices.
+                _ => BrokerError::Unreachable { address: node.to_string(), source: std::io::Error::other(error) },
             })
         });
         Ok(Self { connection: connection.await?, channel: Mutex::default() })
