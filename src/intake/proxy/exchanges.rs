@@ -46,7 +46,11 @@ impl Connection {
                     self.as_holdover("see whether an exchange is delayed", look).await?
                 }
             };
-        Ok(delayed.inspect(|delayed| self.verdicts.set_delayed(exchange, *delayed, asked_at)))
+        self.port.hints.set(&self.terms.vhost, exchange, delayed == Ok(true));
+        if delayed == Ok(false) {
+            self.verdicts.set_plain(exchange, asked_at);
+        }
+        Ok(delayed)
     }
 
     async fn as_holdover<T, F>(
@@ -132,6 +136,7 @@ impl Connection {
         if let Err(closed) = self.reply(number, method::EXCHANGE_DECLARE_OK).await? {
             return Ok(Err(closed));
         }
+        self.port.hints.set(&self.terms.vhost, name.as_bytes(), true);
         let context = self.port.context.clone();
         let ensure_front = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
             if entrance.topology.exists(&context.broker, &control, &front).await? {

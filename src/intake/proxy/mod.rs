@@ -38,6 +38,7 @@ use self::connection::Connection;
 use self::handshake::HandshakeError;
 use self::own_user::OwnUser;
 pub use self::settings::{Listen, PortFlags};
+use self::verdicts::Hints;
 use super::Entrances;
 use crate::amqp::wire::{Socket, Wire};
 use crate::amqp::{Closed, SAFE_SIZE};
@@ -61,6 +62,7 @@ pub struct Port {
     proven_size: AtomicUsize,
     /// Rises when a client makes an exchange delayed or deletes one, which outdates every connection's verdicts.
     topology_changes: AtomicU64,
+    hints: Hints,
     stop: CancellationToken,
 }
 
@@ -81,6 +83,7 @@ impl Port {
             budget,
             proven_size: SAFE_SIZE.into(),
             topology_changes: AtomicU64::new(0),
+            hints: Hints::default(),
             stop,
         }
     }

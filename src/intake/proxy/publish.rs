@@ -193,9 +193,9 @@ impl Connection {
         if shape.is_ok_and(|shape| self.verdicts.is_granted(shape, self.now.1)) && self.is_proven_size(size as usize) {
             return Ok(Decision::Hold);
         }
-        let decision = match self.verdicts.is_delayed(exchange, self.now.1) {
-            Some(false) => Decision::Forward,
-            known => Box::pin(self.consult(exchange, shape, size as usize, known.is_some())).await?,
+        let decision = match self.verdicts.is_plain(exchange, self.now.1) {
+            true => Decision::Forward,
+            false => Box::pin(self.consult(exchange, shape, size as usize)).await?,
         };
         if matches!(decision, Decision::Forward) {
             self.port.context.metrics.proxy.undelayed.inc();
@@ -208,10 +208,9 @@ impl Connection {
         exchange: &[u8],
         shape: Result<Shape<'_>, &String>,
         size: usize,
-        was_delayed: bool,
     ) -> Result<Decision, End> {
         // Usually all is well, and one question covers the publishes that wait behind this one too.
-        if let (true, Ok(shape)) = (was_delayed, shape) {
+        if let (true, Ok(shape)) = (self.port.hints.suggest_delayed(&self.terms.vhost, exchange), shape) {
             let ahead = self.probes_ahead(shape);
             if self.seek_grant(shape, size, ahead).await?.is_ok() {
                 return Ok(Decision::Hold);
@@ -235,7 +234,7 @@ impl Connection {
         });
         let wanted = publishes.filter(|&(exchange, routing_key)| {
             !exchange.is_empty()
-                && self.verdicts.is_delayed(exchange, self.now.1) == Some(true)
+                && self.port.hints.suggest_delayed(&self.terms.vhost, exchange)
                 && !self.verdicts.is_granted(Shape { exchange, routing_key, ..current }, self.now.1)
         });
         let distinct: BTreeSet<_> = wanted.take(ASK_AHEAD).collect();

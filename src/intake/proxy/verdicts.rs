@@ -1,7 +1,8 @@
-//! What the broker has lately said about one client's publishes. Pure: it is given the time.
+//! What the broker has lately said about one client's publishes. It is given the time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 /// A revoked permission takes effect within this time.
@@ -22,8 +23,8 @@ pub struct Shape<'a> {
 #[derive(Debug, Default)]
 pub struct Verdicts {
     topology_changes: u64,
-    /// Whether each exchange is delayed, and since when that is known.
-    exchanges: HashMap<Box<[u8]>, (bool, Instant)>,
+    /// When each exchange was last found not to be delayed.
+    plain: HashMap<Box<[u8]>, Instant>,
     /// When each shape was agreed to, by a hash with a secret key.
     grants: HashMap<u64, Instant>,
     hasher: RandomState,
@@ -37,19 +38,15 @@ impl Verdicts {
         }
     }
 
-    /// A yes may be old: the grant that must follow checks it again.
-    pub fn is_delayed(&self, exchange: &[u8], now: Instant) -> Option<bool> {
-        self.exchanges
-            .get(exchange)
-            .filter(|(delayed, at)| *delayed || now - *at < PLAIN_LIFE)
-            .map(|(delayed, _)| *delayed)
+    pub fn is_plain(&self, exchange: &[u8], now: Instant) -> bool {
+        self.plain.get(exchange).is_some_and(|at| now - *at < PLAIN_LIFE)
     }
 
-    pub fn set_delayed(&mut self, exchange: &[u8], delayed: bool, asked_at: Instant) {
-        if self.exchanges.len() >= MAX_ENTRIES {
-            self.exchanges.clear();
+    pub fn set_plain(&mut self, exchange: &[u8], asked_at: Instant) {
+        if self.plain.len() >= MAX_ENTRIES {
+            self.plain.clear();
         }
-        self.exchanges.insert(exchange.into(), (delayed, asked_at));
+        self.plain.insert(exchange.into(), asked_at);
     }
 
     pub fn is_granted(&self, shape: Shape<'_>, now: Instant) -> bool {
@@ -61,5 +58,31 @@ impl Verdicts {
             self.grants.clear();
         }
         self.grants.insert(self.hasher.hash_one(shape), asked_at);
+    }
+}
+
+/// The exchanges that any client has found delayed. Only a hint: it lets many be asked about at once.
+#[derive(Debug, Default)]
+pub struct Hints {
+    delayed: Mutex<HashSet<u64>>,
+    hasher: RandomState,
+}
+
+impl Hints {
+    pub fn suggest_delayed(&self, vhost: &str, exchange: &[u8]) -> bool {
+        self.delayed.lock().expect("no holder panics").contains(&self.hasher.hash_one((vhost, exchange)))
+    }
+
+    pub fn set(&self, vhost: &str, exchange: &[u8], is_delayed: bool) {
+        let (mut delayed, hash) =
+            (self.delayed.lock().expect("no holder panics"), self.hasher.hash_one((vhost, exchange)));
+        if delayed.len() >= 16 * MAX_ENTRIES {
+            delayed.clear();
+        }
+        if is_delayed {
+            delayed.insert(hash)
+        } else {
+            delayed.remove(&hash)
+        };
     }
 }
