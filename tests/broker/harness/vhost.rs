@@ -17,11 +17,15 @@ pub struct Vhost {
     pub user: String,
     pub password: String,
     pub ports: Ports,
+    /// Whether other tests use the same node at the same time.
+    has_neighbours: bool,
 }
 
 impl Vhost {
     pub async fn new() -> Vhost {
-        Vhost::on(Broker::shared().await).await
+        let mut vhost = Vhost::on(Broker::shared().await).await;
+        vhost.has_neighbours = true;
+        vhost
     }
 
     pub async fn on(broker: &Broker) -> Vhost {
@@ -30,6 +34,7 @@ impl Vhost {
             user: unique_name("user"),
             password: unique_name(SECRET),
             ports: broker.ports,
+            has_neighbours: false,
         };
         let path = format!("vhosts/{}", vhost.name);
         vhost.api(Method::PUT, &path, json!({})).await;
@@ -126,7 +131,11 @@ impl Drop for Vhost {
     /// Leftover quorum queues would slow the node down for later tests.
     fn drop(&mut self) {
         let (ports, path) = (self.ports, format!("vhosts/{}", self.name));
+        // On RabbitMQ 3, deleting a quorum queue while it starts can break at-least-once dead-lettering for the whole
+        // node, and nothing shows when it has started. So the shared node's vhosts go a while later, unwaited for.
+        let grace = std::time::Duration::from_secs(if self.has_neighbours { 5 } else { 0 });
         let delete = async move {
+            tokio::time::sleep(grace).await;
             let request = request(ports, Method::DELETE, &path);
             let _ = request.timeout(std::time::Duration::from_secs(10)).send().await;
         };
@@ -135,7 +144,9 @@ impl Drop for Vhost {
             let mut runtime = tokio::runtime::Builder::new_current_thread();
             runtime.enable_all().build().unwrap().block_on(delete);
         });
-        let _ = deleting.join();
+        if grace.is_zero() {
+            let _ = deleting.join();
+        }
     }
 }
 
