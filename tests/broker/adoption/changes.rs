@@ -107,5 +107,5 @@ async fn a_name_in_any_script_is_awaited_and_shared() {
     app.client.declare_queue(NAME, dead_lettering([])).await;
     app.client.send_all([expiring("long", HOUR), expiring("short", 100)].map(|one| one.routing_key(NAME))).await;
     assert_eq!(app.inbox.expect("short").await.header("x-first-death-queue"), Some(&text(NAME)));
-    assert!(!first.log().contains("541"), "a connection was dropped");
+    assert!(!first.log().contains("INTERNAL_ERROR"), "a connection was dropped: {}", first.log());
 }
