@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;
+use std::path::PathBuf;
 use std::pin::pin;
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
 use holdover::amqp::method::{self, Confirm};
-use holdover::amqp::{Broker, Event, Link, Node};
+use holdover::amqp::{Broker, BrokerSettings, Event, Link, Node};
 use url::Url;
 
 use crate::Result;
@@ -19,20 +21,29 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Enough that no consumer waits for its own acknowledgements.
 const PREFETCH: u16 = 2000;
 
-pub async fn connect(url: &Url) -> Result<Link> {
+/// A broker or Holdover's AMQP port, to connect to.
+pub fn server(mut url: Url, ca_file: Option<PathBuf>) -> Result<Arc<Broker>> {
     // Nobody attends to an idle connection, so it could not keep a heartbeat.
-    let mut url = url.clone();
     url.query_pairs_mut().append_pair("heartbeat", "0");
-    let broker = Broker::new(url.as_str().parse::<Node>()?.into())?;
-    let mut link = Link::connect(&broker, broker.default_vhost(), "benchmark").await?;
+    Ok(Arc::new(Broker::new(BrokerSettings { ca_file, ..url.as_str().parse::<Node>()?.into() })?))
+}
+
+pub async fn connect(server: &Broker, vhost: &str) -> Result<Link> {
+    let mut link = Link::connect(server, vhost, "benchmark").await?;
     link.open_channel(CHANNEL).await?;
     Ok(link)
 }
 
-pub async fn subscribe(url: &Url, queue: &str) -> Result<Link> {
-    let mut link = connect(url).await?;
+pub async fn subscribe(server: &Broker, vhost: &str, queue: &str) -> Result<Link> {
+    let mut link = connect(server, vhost).await?;
     link.consume(CHANNEL, queue, PREFETCH, Default::default()).await?;
     Ok(link)
+}
+
+pub async fn close_all(links: Vec<Link>) {
+    for link in links {
+        link.close().await;
+    }
 }
 
 pub fn select_confirms(link: &mut Link) {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use futures_util::future::try_join_all;
 use holdover::amqp::method::Method;
 use holdover::amqp::{Event, Link};
 
@@ -13,7 +14,7 @@ use crate::template::stamp_of;
 
 /// Consumes while `publishing` runs, and then until everything in the ledger has arrived.
 pub async fn consume_during<T>(
-    mut link: Link,
+    mut links: Vec<Link>,
     ledger: &Ledger,
     load: &Load,
     publishing: impl Future<Output = Result<T>>,
@@ -24,10 +25,10 @@ pub async fn consume_during<T>(
         Ok(published)
     };
     let outcome = tokio::select! {
-        Err(error) = consume(&mut link, ledger, load) => Err(error),
+        Err(error) = try_join_all(links.iter_mut().map(|link| consume(link, ledger, load))) => Err(error),
         outcome = complete => outcome,
     };
-    link.close().await;
+    client::close_all(links).await;
     outcome
 }
 
@@ -47,7 +48,7 @@ async fn consume(link: &mut Link, ledger: &Ledger, load: &Load) -> Result {
             if let Event::Content(content) = event
                 && let Method::Deliver(deliver) = content.method.method()?
             {
-                let stamp = stamp_of(&content).filter(|_| content.body().len() == load.body);
+                let stamp = stamp_of(&content).filter(|stamp| content.body().len() == load.body_size(stamp.serial));
                 ledger.receive(stamp.ok_or("a message arrived damaged")?);
                 last_tag = Some(deliver.tag);
             }
@@ -61,7 +62,8 @@ async fn consume(link: &mut Link, ledger: &Ledger, load: &Load) -> Result {
 
 async fn await_arrivals(ledger: &Ledger) -> Result {
     let (mut missing, mut deadline) = (ledger.outstanding(), Instant::now() + PATIENCE);
-    while missing > 0 {
+    // What was cancelled is not missing, but could still come.
+    while missing > 0 || !ledger.is_all_due() {
         tokio::time::sleep(Duration::from_millis(20)).await;
         if ledger.outstanding() < missing || !ledger.is_all_due() {
             (missing, deadline) = (ledger.outstanding(), Instant::now() + PATIENCE);
@@ -71,6 +73,8 @@ async fn await_arrivals(ledger: &Ledger) -> Result {
     }
     match ledger.repeats() {
         0 => Ok(()),
-        repeats => Err(format!("{repeats} messages arrived again, with no fault to excuse it").into()),
+        repeats => {
+            Err(format!("{repeats} messages arrived again or after a cancel, with no fault to excuse it").into())
+        }
     }
 }

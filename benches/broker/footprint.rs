@@ -1,9 +1,10 @@
 //! Measurements of memory and disk.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::ledger::Ledger;
-use crate::load::{Amount, Load};
+use crate::load::Load;
+use crate::plugin::PluginNode;
 use crate::report::Figures;
 use crate::rig::Rig;
 use crate::sidecar::Sidecar;
@@ -19,25 +20,22 @@ fn memory_mib(rig: &Rig<'_>) -> Option<f64> {
     holder(rig)?.resident_mib()
 }
 
-fn disk_bytes(rig: &Rig<'_>) -> Option<f64> {
-    rig.sidecar.as_ref().map(Sidecar::disk_bytes).or_else(|| Some(rig.plugin?.disk_bytes()))
-}
-
-fn disk_mib(rig: &Rig<'_>) -> Option<f64> {
-    disk_bytes(rig).map(|bytes| bytes / MIB)
+async fn disk_bytes(rig: &Rig<'_>) -> Result<Option<f64>> {
+    match &rig.sidecar {
+        Some(sidecar) => sidecar.disk_bytes().await.map(Some),
+        None => Ok(rig.plugin.map(PluginNode::disk_bytes)),
+    }
 }
 
 pub async fn idle(rig: &Rig<'_>) -> Result<Figures> {
-    let (url, before) = (rig.entrance_url()?, memory_mib(rig));
+    let (targets, before) = (rig.targets(), memory_mib(rig));
     let mut links = Vec::new();
-    for _ in 0..rig.options.connections {
-        links.push(client::connect(&url).await?);
+    for target in targets.iter().cycle().take(rig.options.connections as usize) {
+        links.push(target.connect().await?);
     }
     tokio::time::sleep(Duration::from_secs(1)).await;
     let (after, connections) = (memory_mib(rig), links.len() as f64);
-    for link in links {
-        link.close().await;
-    }
+    client::close_all(links).await;
     let growth = after.zip(before).map(|(after, before)| after - before);
     Ok(Figures::default()
         .with("connections", connections)
@@ -53,8 +51,8 @@ pub async fn restart(rig: &mut Rig<'_>, load: &Load) -> Result<Figures> {
     let full = Figures::default()
         .with("pending", pending)
         .with("memory, MiB", memory_mib(rig))
-        .with("disk, B each", disk_bytes(rig).map(|bytes| bytes / pending))
-        .and(rig.footprint());
+        .with("disk, B each", disk_bytes(rig).await?.map(|bytes| bytes / pending))
+        .and(rig.footprint().await?);
 
     let time = match (&mut rig.sidecar, rig.plugin) {
         (Some(sidecar), _) => sidecar.kill_and_restart().await?,
@@ -77,47 +75,31 @@ pub async fn refill(rig: &Rig<'_>, load: &Load) -> Result<Figures> {
     let mut figures = Figures::default();
     for cycle in 1..=rig.options.cycles {
         let (ledger, mut most) = (Ledger::new(), 0.0);
-        let sample = || most = disk_mib(rig).unwrap_or_default().max(most);
-        sample_during(rig.flow(load, &ledger), Duration::from_millis(50), sample).await?;
-        figures = figures.with(format!("most disk in round {cycle}, MiB"), most);
+        let sample = async || {
+            most = disk_bytes(rig).await?.unwrap_or_default().max(most);
+            Ok(())
+        };
+        repeat_during(rig.flow(load, &ledger), Duration::from_millis(50), sample).await?;
+        figures = figures.with(format!("most disk in round {cycle}, MiB"), most / MIB);
     }
-    Ok(figures.and(rig.footprint()))
+    Ok(figures.and(rig.footprint().await?))
 }
 
-/// Prints its samples as it goes, and returns the worst of each figure.
-pub async fn soak(rig: &Rig<'_>, load: &Load) -> Result<Figures> {
-    let period = match load.amount {
-        Amount::Time(time) => (time / 10).clamp(Duration::from_millis(100), Duration::from_secs(60)),
-        Amount::Messages(_) => Duration::from_secs(1),
-    };
-    let (ledger, start, cpu) = (Ledger::new(), Instant::now(), rig.cpu_meter());
-    let take_sample = || {
-        Figures::default()
-            .with("second", start.elapsed().as_secs_f64())
-            .with("under way", ledger.outstanding() as f64)
-            .with("memory, MiB", memory_mib(rig))
-            .with("disk, MiB", disk_mib(rig))
-            .and(ledger.take_lateness())
-    };
-    let mut worst = take_sample();
-    println!("\nSamples of a soak through {}:\n\n{}", rig.topology.way, worst.heading());
-    let mut record = || {
-        let sample = take_sample();
-        println!("{}", sample.row());
-        worst.keep_greatest(&sample);
-    };
-    sample_during(rig.flow(load, &ledger), period, &mut record).await?;
-    record();
-    Ok(worst.and(cpu.read(ledger.sent())))
-}
-
-async fn sample_during<T>(work: impl Future<Output = T>, period: Duration, mut sample: impl FnMut()) -> T {
-    let mut work = std::pin::pin!(work);
-    let mut ticks = tokio::time::interval_at((Instant::now() + period).into(), period);
-    loop {
-        tokio::select! {
-            outcome = &mut work => return outcome,
-            _ = ticks.tick() => sample(),
+/// Does `chore` once a period, without holding up `work`, until that is done or either fails.
+pub async fn repeat_during<T>(
+    work: impl Future<Output = Result<T>>,
+    period: Duration,
+    mut chore: impl AsyncFnMut() -> Result,
+) -> Result<T> {
+    let mut ticks = tokio::time::interval_at(tokio::time::Instant::now() + period, period);
+    let chores = async {
+        loop {
+            ticks.tick().await;
+            chore().await?;
         }
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        failed = chores => failed,
     }
 }

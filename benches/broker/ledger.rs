@@ -20,6 +20,11 @@ pub struct Stamp {
 impl Stamp {
     pub const SIZE: usize = 16;
 
+    /// For a message that is not meant to arrive. No ledger has such a serial number.
+    pub fn unowed(due_micros: u64) -> Self {
+        Self { serial: rand::random::<u64>() | 3 << 62, due_micros }
+    }
+
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
         (u128::from(self.serial) << 64 | u128::from(self.due_micros)).to_be_bytes()
     }
@@ -41,12 +46,25 @@ pub struct Ledger {
 
 #[derive(Default)]
 struct Arrivals {
-    /// One bit for each message.
-    seen: Vec<u64>,
+    /// One bit for each message, set once it has arrived or was revoked.
+    settled: Vec<u64>,
     count: u64,
     repeats: u64,
+    early: u64,
     last: Option<Instant>,
     lateness_micros: Vec<i64>,
+}
+
+impl Arrivals {
+    /// Returns whether the message was still owed.
+    fn settle(&mut self, index: u64) -> bool {
+        let (word, bit) = (index as usize / 64, 1 << (index % 64));
+        self.settled.resize(self.settled.len().max(word + 1), 0);
+        let was_owed = self.settled[word] & bit == 0;
+        self.settled[word] |= bit;
+        self.count += u64::from(was_owed);
+        was_owed
+    }
 }
 
 impl Ledger {
@@ -72,16 +90,19 @@ impl Ledger {
             return;
         }
         let arrivals = &mut *self.arrivals.borrow_mut();
-        arrivals.seen.resize(self.sent().div_ceil(64) as usize, 0);
-        let (word, bit) = (&mut arrivals.seen[index as usize / 64], 1 << (index % 64));
-        if *word & bit != 0 {
+        if !arrivals.settle(index) {
             arrivals.repeats += 1;
             return;
         }
-        *word |= bit;
-        arrivals.count += 1;
+        let lateness = now_micros() as i64 - stamp.due_micros as i64;
         arrivals.last = Some(Instant::now());
-        arrivals.lateness_micros.push(now_micros() as i64 - stamp.due_micros as i64);
+        arrivals.early += u64::from(lateness < 0);
+        arrivals.lateness_micros.push(lateness);
+    }
+
+    /// Enters a message as cancelled or replaced. Should it arrive after all, it counts as a repeat.
+    pub fn revoke(&self, stamp: Stamp) {
+        self.arrivals.borrow_mut().settle(stamp.serial - self.first_serial);
     }
 
     pub fn sent(&self) -> u64 {
@@ -96,6 +117,10 @@ impl Ledger {
         self.arrivals.borrow().repeats
     }
 
+    pub fn early(&self) -> u64 {
+        self.arrivals.borrow().early
+    }
+
     pub fn last_arrival(&self) -> Option<Instant> {
         self.arrivals.borrow().last
     }
@@ -107,7 +132,6 @@ impl Ledger {
     /// The lateness of what has arrived since the last call. It includes the way in and the way to the consumer.
     pub fn take_lateness(&self) -> Figures {
         let mut micros = std::mem::take(&mut self.arrivals.borrow_mut().lateness_micros);
-        let early = micros.iter().filter(|&&late| late < 0).count();
         // Selecting, unlike sorting, is too quick to make later arrivals look late.
         let mut percentile = |percent: usize| {
             let rank = (micros.len() * percent).div_ceil(100).checked_sub(1)?;
@@ -117,6 +141,6 @@ impl Ledger {
             .with("p99 late, ms", percentile(99))
             .with("p50, ms", percentile(50))
             .with("max, ms", percentile(100))
-            .with("early", early as f64)
+            .with("early", self.early() as f64)
     }
 }

@@ -5,6 +5,7 @@
 mod client;
 mod consumer;
 mod footprint;
+mod keys;
 mod ledger;
 mod load;
 mod options;
@@ -15,10 +16,12 @@ mod report;
 mod rig;
 mod scenario;
 mod sidecar;
+mod soak;
 mod speed;
 mod template;
 mod topology;
 mod usage;
+mod vhosts;
 mod way;
 
 use std::process::ExitCode;

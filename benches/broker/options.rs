@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Parser, ValueEnum, value_parser};
 use url::Url;
 
-use crate::load::{Amount, Delay, Load};
+use crate::load::{Amount, Delay, Load, in_flight_for};
 use crate::scenario::Scenario;
 use crate::way::Way;
 
@@ -29,7 +29,7 @@ pub struct Options {
     /// A broker that nothing else uses: its queue holdover.ingress is deleted [default: a throwaway one]
     #[arg(long, value_name = "URL", help_heading = "Servers")]
     pub amqp_url: Url,
-    /// That broker's management API, which the way `adopted` needs
+    /// That broker's management API, which --vhosts and adopted queues need
     #[arg(long, value_name = "URL", help_heading = "Servers")]
     pub management_url: Option<Url>,
     /// A throwaway broker with the plugin
@@ -69,24 +69,36 @@ pub struct Options {
     /// One delay, such as 500ms, or a range, such as 1ms..1year. For `burst`, its width is that of the burst
     #[arg(long, help_heading = "Load")]
     delay: Option<Delay>,
+    /// Draw a quarter of the delays evenly from each power of ten, so that a wide range has short ones too
+    #[arg(long, help_heading = "Load")]
+    mixed_delays: bool,
     /// The size of a body, such as 0, 256 or 16MiB
     #[arg(long, value_name = "SIZE", help_heading = "Load")]
     body: Option<ByteSize>,
-    /// Connections that publish
-    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..), help_heading = "Load")]
-    publishers: u32,
+    /// Connections that publish; each vhost gets at least one
+    #[arg(long, value_parser = value_parser!(u32).range(1..), help_heading = "Load")]
+    publishers: Option<u32>,
+    /// Connect to Holdover's AMQP port with TLS
+    #[arg(long, help_heading = "Load")]
+    tls: bool,
     /// Whether to use publisher confirms
     #[arg(long, value_name = "on|off", default_value = "on", help_heading = "Load")]
     #[arg(action = ArgAction::Set, value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     confirms: bool,
-    /// Unconfirmed messages, shared among the publishers, who get at least one each
+    /// Unconfirmed messages, shared among the publishers, who get at least one each [default: 1000, within 64 MiB]
     #[arg(long, value_name = "MESSAGES", value_parser = value_parser!(u64).range(1..), help_heading = "Load")]
     in_flight: Option<u64>,
     /// Exchanges to spread the messages over
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..), help_heading = "Load")]
     exchanges: u32,
+    /// Vhosts to spread the messages over, each with those exchanges. Leaves out the plugin
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..), help_heading = "Load")]
+    vhosts: u32,
+    /// Route this share to a full reject-publish queue, and measure the rest. Leaves out the ways with no delay
+    #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u32).range(..100), help_heading = "Load")]
+    broken: Option<u32>,
     /// Give each message a routing key of its own
-    #[arg(long, help_heading = "Load")]
+    #[arg(long, conflicts_with = "broken", help_heading = "Load")]
     distinct_routing_keys: bool,
     /// Declare and bind the exchange before every publish, as some frameworks do
     #[arg(long, help_heading = "Load")]
@@ -117,9 +129,10 @@ impl Options {
     pub fn ways(&self, scenario: Scenario) -> Vec<Way> {
         let wanted = if self.ways.is_empty() { scenario.usual_ways() } else { &self.ways };
         let is_at_hand = |way| match (way, scenario) {
+            (Way::Plugin, _) if self.vhosts > 1 => false,
             (Way::Plugin, Scenario::Restart) => self.plugin_dir.is_some(),
             (Way::Plugin, _) => self.plugin_url.is_some(),
-            _ => true,
+            _ => way.delays() || self.broken.is_none(),
         };
         wanted.iter().copied().filter(|&way| scenario.applies_to(way) && is_at_hand(way)).collect()
     }
@@ -127,15 +140,24 @@ impl Options {
     /// A scenario's load, with what the command line changes.
     pub fn adjust(&self, load: Load) -> Load {
         let amount = self.messages.map(Amount::Messages).or(self.duration.map(Amount::Time));
+        let body = self.body.map_or(load.body, |size| size.as_u64() as usize);
+        let mixed_bodies = load.mixed_bodies && self.body.is_none();
+        let usual_in_flight = load.in_flight.map(|usual| usual.min(in_flight_for(body)));
         Load {
             amount: amount.unwrap_or(load.amount),
             backlog: self.backlog.unwrap_or(load.backlog),
             rate: self.rate.or(load.rate),
             delay: load.delay.map(|usual| self.delay.unwrap_or(usual)),
-            body: self.body.map_or(load.body, |size| size.as_u64() as usize),
-            publishers: self.publishers,
-            in_flight: self.in_flight.or(load.in_flight).filter(|_| self.confirms),
+            mixed_delays: load.mixed_delays || self.mixed_delays,
+            body,
+            mixed_bodies,
+            publishers: self.publishers.unwrap_or(load.publishers),
+            tls: self.tls,
+            in_flight: self.in_flight.or(usual_in_flight).filter(|_| self.confirms),
             exchanges: self.exchanges,
+            vhosts: self.vhosts,
+            // A fanout exchange, which distinct routing keys need, has no way to single some out.
+            broken_percent: if self.distinct_routing_keys { 0 } else { self.broken.unwrap_or(load.broken_percent) },
             distinct_routing_keys: self.distinct_routing_keys,
             redeclare: self.redeclare,
             keyed: self.keyed,

@@ -1,14 +1,15 @@
 //! Moves messages from one queue to an exchange, as safely as Holdover does but with no store and no delay.
 
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use holdover::amqp::Event;
 use holdover::amqp::method::{Method, Publish};
+use holdover::amqp::{Broker, Event};
 use tokio::sync::oneshot;
-use url::Url;
 
 use crate::Result;
 use crate::client::{self, CHANNEL, Confirmed};
+use crate::topology::FirstStage;
 
 pub struct Relay {
     /// Dropping it ends the thread.
@@ -18,12 +19,12 @@ pub struct Relay {
 
 impl Relay {
     /// The relay stands in for a sidecar, so it gets a thread of its own and is no part of the generator's CPU time.
-    pub fn start(url: Url, queue: String, exchange: String) -> Self {
+    pub fn start(broker: Arc<Broker>, vhost: String, FirstStage { queue, exchange }: FirstStage) -> Self {
         let (running, stopped) = oneshot::channel();
         let thread = std::thread::spawn(move || {
             tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
                 tokio::select! {
-                    failed = relay(&url, &queue, &exchange) => failed,
+                    failed = relay(&broker, &vhost, &queue, &exchange) => failed,
                     _ = stopped => Ok(()),
                 }
             })
@@ -37,8 +38,9 @@ impl Relay {
     }
 }
 
-async fn relay(url: &Url, queue: &str, exchange: &str) -> Result {
-    let (mut source, mut sink) = (client::subscribe(url, queue).await?, client::connect(url).await?);
+async fn relay(broker: &Broker, vhost: &str, queue: &str, exchange: &str) -> Result {
+    let mut source = client::subscribe(broker, vhost, queue).await?;
+    let mut sink = client::connect(broker, vhost).await?;
     client::select_confirms(&mut sink);
     let mut confirmed = Confirmed::default();
     loop {

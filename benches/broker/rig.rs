@@ -1,21 +1,24 @@
-//! Everything that one trial runs on: a topology, and the sidecar, plugin or relay that serves it.
+//! Everything that one trial runs on: its topologies, and the sidecar, plugin or relays that serve them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use holdover::amqp::Link;
-use url::Url;
+use futures_util::future::try_join_all;
+use holdover::amqp::{Broker, Link};
 
 use crate::client::{self, PATIENCE};
 use crate::ledger::Ledger;
 use crate::load::{Delay, Load};
 use crate::options::Options;
 use crate::plugin::PluginNode;
+use crate::publisher::Target;
 use crate::relay::Relay;
 use crate::report::Figures;
 use crate::sidecar::Sidecar;
-use crate::topology::{self, INGRESS_QUEUE, Topology};
-use crate::usage::{CpuMeter, MIB};
+use crate::topology::{self, FirstStage, INGRESS_QUEUE, Topology};
+use crate::usage::{CpuMeter, MIB, Process};
+use crate::vhosts::Vhosts;
 use crate::way::Way;
 use crate::{Result, consumer, publisher};
 
@@ -24,11 +27,18 @@ pub const BACKLOG_DELAY: Delay = Delay::minutes(60, 120);
 
 pub struct Rig<'a> {
     pub options: &'a Options,
-    pub topology: Topology,
+    pub way: Way,
+    /// Starts every name, and is new for each trial.
+    pub prefix: String,
+    pub vhosts: Vhosts,
     pub sidecar: Option<Sidecar>,
     pub plugin: Option<PluginNode<'a>>,
-    relay: Option<Relay>,
-    broker_url: &'a Url,
+    /// One for each vhost and each part of the way.
+    topologies: Vec<Topology>,
+    relays: Vec<Relay>,
+    broker: Arc<Broker>,
+    /// The sidecar's AMQP port.
+    port: Option<Arc<Broker>>,
     load: Load,
     /// Messages that were put in with no consumer to take them.
     deposited: u64,
@@ -38,52 +48,64 @@ impl<'a> Rig<'a> {
     /// Changes nothing on the broker. After [`Rig::start`], whatever its outcome, call [`Rig::clear`].
     pub async fn new(options: &'a Options, way: Way, load: &Load) -> Result<Self> {
         let plugin_url = options.plugin_url.as_ref().filter(|_| way == Way::Plugin);
-        let rig = Self {
+        let broker = client::server(plugin_url.unwrap_or(&options.amqp_url).clone(), None)?;
+        if way.is_holdover() {
+            ensure_unused(&broker).await?;
+        }
+        let prefix = format!("bench.{:08x}", rand::random::<u32>());
+        let vhosts = Vhosts::new(&broker, options.management_url.as_ref(), &prefix, load.vhosts)?;
+        let places = vhosts.names().flat_map(|vhost| way.parts().into_iter().map(move |way| (way, vhost)));
+        Ok(Self {
             options,
-            topology: Topology::new(way, load),
+            way,
+            topologies: places.map(|(way, vhost)| Topology::new(way, vhost, &prefix, load)).collect(),
+            prefix,
+            vhosts,
             sidecar: None,
             plugin: plugin_url.and(options.plugin_dir.as_deref()).map(PluginNode),
-            relay: None,
-            broker_url: plugin_url.unwrap_or(&options.amqp_url),
+            relays: Vec::new(),
+            broker,
+            port: None,
             load: *load,
             deposited: 0,
-        };
-        if way.is_holdover() {
-            // A sidecar whose data is thrown away must not take anyone's real messages.
-            let mut link = rig.connect().await?;
-            let ingress = topology::inspect(&mut link, INGRESS_QUEUE).await?;
-            link.close().await;
-            if ingress.message_count > 0 || ingress.consumer_count > 0 {
-                return Err(
-                    format!("{INGRESS_QUEUE} is in use on this broker; use another, or delete the queue").into()
-                );
-            }
-        }
-        Ok(rig)
+        })
     }
 
-    /// Declares the topology, starts what serves it, warms both up and puts in the backlog.
+    /// Declares the topologies, starts what serves them, warms both up and puts in the backlog.
     pub async fn start(&mut self) -> Result {
-        let (way, load) = (self.topology.way, self.load);
+        let load = self.load;
+        self.vhosts.create().await?;
         // A client of the port declares through it. In the other ways, Holdover finds the topology in place.
-        if way == Way::Port {
-            self.sidecar = Some(Sidecar::start(self.options, &self.topology).await?);
+        self.declare(|way| way != Way::Port).await?;
+        if self.way.is_holdover() {
+            let sidecar = self.sidecar.insert(Sidecar::start(self.options, &self.topologies, load.tls).await?);
+            if self.way.parts().contains(&Way::Port) {
+                self.port = Some(sidecar.port(self.options.amqp_url.clone())?);
+            }
         }
-        let mut link = client::connect(&self.entrance_url()?).await?;
-        self.topology.declare(&mut link).await?;
-        link.close().await;
-        if matches!(way, Way::Ingress | Way::Adopted) {
-            self.sidecar = Some(Sidecar::start(self.options, &self.topology).await?);
-        }
-        if let Some(stage) = self.topology.first_stage.as_ref().filter(|_| way.is_relayed()) {
-            self.relay = Some(Relay::start(self.broker_url.clone(), stage.queue.clone(), stage.exchange.clone()));
+        self.declare(|way| way == Way::Port).await?;
+        for Topology { vhost, first_stage, .. } in self.topologies.iter().filter(|_| self.way.is_relayed()) {
+            let relay = |stage: &FirstStage| Relay::start(self.broker.clone(), vhost.clone(), stage.clone());
+            self.relays.extend(first_stage.as_ref().map(relay));
         }
 
         // The first messages pay for loading code and opening connections.
-        let few = (1_000_000 / load.body.max(1)).clamp(1, 500) as u64;
-        self.flow(&load.bulk(few, Delay::millis(1, 10)), &Ledger::new()).await?;
-        if load.backlog > 0 && way.delays() {
+        let few = load.bulk((1_000_000 / load.body.max(1)).clamp(1, 500) as u64, Delay::millis(1, 10));
+        for target in self.targets() {
+            let (targets, ledger) = ([target], Ledger::new());
+            self.consume_during(&targets, &ledger, publisher::publish(&targets, &few, &ledger)).await?;
+        }
+        if load.backlog > 0 && self.way.delays() {
             self.deposit(&load.bulk(load.backlog, BACKLOG_DELAY), &Ledger::new()).await?;
+        }
+        Ok(())
+    }
+
+    async fn declare(&self, is_wanted: fn(Way) -> bool) -> Result {
+        for target in self.targets().into_iter().filter(|target| is_wanted(target.topology.way)) {
+            let mut link = target.connect().await?;
+            target.topology.declare(&mut link).await?;
+            link.close().await;
         }
         Ok(())
     }
@@ -92,94 +114,110 @@ impl<'a> Rig<'a> {
     pub async fn clear(mut self) -> Result {
         let killed = match &mut self.sidecar {
             Some(sidecar) => sidecar.kill().await,
-            None => self.relay.take().map_or(Ok(()), Relay::stop),
+            None => self.relays.drain(..).try_for_each(Relay::stop),
         };
         if let Some(plugin) = self.plugin {
             plugin.drop_pending().await?;
         }
-        let mut link = self.connect().await?;
-        self.topology.delete(&mut link).await?;
+        let vhost = self.broker.default_vhost();
+        let mut link = client::connect(&self.broker, vhost).await?;
+        for topology in self.topologies.iter().filter(|topology| topology.vhost == vhost) {
+            topology.delete(&mut link).await?;
+        }
         link.close().await;
+        self.vhosts.delete().await?;
         killed
     }
 
     /// Where publishers connect.
-    pub fn entrance_url(&self) -> Result<Url> {
-        let mut url = self.broker_url.clone();
-        if let Some(sidecar) = self.sidecar.as_ref().filter(|_| self.topology.way == Way::Port) {
-            let port = sidecar.address("amqp")?;
-            let changed = [url.set_scheme("amqp"), url.set_ip_host(port.ip()), url.set_port(Some(port.port()))];
-            changed.into_iter().try_for_each(|change| change.map_err(|()| "--amqp-url has no host"))?;
-        }
-        Ok(url)
+    pub fn targets(&self) -> Vec<Target<'_>> {
+        let server = |way| self.port.as_ref().filter(|_| way == Way::Port).unwrap_or(&self.broker);
+        self.topologies.iter().map(|topology| Target { server: server(topology.way), topology }).collect()
     }
 
     /// Publishes and consumes until everything has arrived. Returns the time of the publishing.
     pub async fn flow(&self, load: &Load, ledger: &Ledger) -> Result<Range<Instant>> {
-        let url = self.entrance_url()?;
-        self.consume_during(ledger, publisher::publish(&url, &self.topology, load, ledger)).await
+        let targets = self.targets();
+        self.consume_during(&targets, ledger, publisher::publish(&targets, load, ledger)).await
     }
 
     /// Consumes while `publishing` runs, and then until everything has arrived.
-    pub async fn consume_during<T>(&self, ledger: &Ledger, publishing: impl Future<Output = Result<T>>) -> Result<T> {
-        // Traffic without delays is there to measure the port, so it crosses the port both ways.
-        let url = if self.load.delay.is_some() { self.broker_url.clone() } else { self.entrance_url()? };
-        let link = client::subscribe(&url, &self.topology.queue).await?;
-        consumer::consume_during(link, ledger, &self.load, publishing).await
+    async fn consume_during<T>(
+        &self,
+        targets: &[Target<'_>],
+        ledger: &Ledger,
+        publishing: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let mut links = Vec::new();
+        for &Target { server, topology } in targets {
+            // Traffic without delays is there to measure the port, so it crosses the port both ways.
+            let server = if self.load.delay.is_some() { &self.broker } else { server };
+            links.push(client::subscribe(server, &topology.vhost, &topology.queue).await?);
+        }
+        consumer::consume_during(links, ledger, &self.load, publishing).await
     }
 
     /// Publishes with no consumer. Returns the time until every message was in the store, or in the last queue.
     pub async fn deposit(&mut self, load: &Load, ledger: &Ledger) -> Result<Duration> {
-        let Range { start, mut end } = publisher::publish(&self.entrance_url()?, &self.topology, load, ledger).await?;
+        if load.broken_percent > 0 {
+            return Err("--broken suits only the scenarios that consume while they publish".into());
+        }
+        let Range { start, mut end } = publisher::publish(&self.targets(), load, ledger).await?;
         self.deposited += ledger.sent();
-        let way = self.topology.way;
-        if way != Way::Plugin {
+        if self.way != Way::Plugin {
             let counted = self.await_count(self.deposited, self.sidecar.as_ref()).await?;
             // A confirm from the first of two stages says nothing of the second.
-            if load.in_flight.is_none() || !matches!(way, Way::Port | Way::Plain) {
+            if load.in_flight.is_none() || !matches!(self.way, Way::Port | Way::Plain) {
                 end = counted;
             }
         }
         Ok(end - start)
     }
 
-    /// Waits until the last queue has this many messages, and returns when that was.
+    /// Consumes what was deposited under this ledger.
+    pub async fn withdraw(&mut self, ledger: &Ledger) -> Result {
+        self.deposited -= ledger.sent();
+        self.consume_during(&self.targets(), ledger, async { Ok(()) }).await
+    }
+
+    /// Waits until the last queues have this many messages, and returns when that was.
     pub async fn await_queued(&self, messages: u64) -> Result<Instant> {
         self.await_count(messages, None).await
     }
 
     async fn await_count(&self, expected: u64, sidecar: Option<&Sidecar>) -> Result<Instant> {
-        let mut link = self.connect().await?;
+        let mut links = self.connect_to_each().await?;
         let (mut most, mut deadline) = (0, Instant::now() + PATIENCE);
         loop {
             let pending = match sidecar {
-                Some(sidecar) => sidecar.pending(&self.topology.prefix).await?,
+                Some(sidecar) => sidecar.pending(&self.prefix).await?,
                 None => 0,
             };
-            let (count, now) = (pending + self.queued(&mut link).await?, Instant::now());
+            let (count, now) = (pending + self.queued(&mut links).await?, Instant::now());
             if count >= expected {
-                link.close().await;
+                client::close_all(links).await;
                 return Ok(now);
             } else if count > most {
                 (most, deadline) = (count, now + PATIENCE);
             } else if now > deadline {
                 return Err(format!("only {count} of {expected} messages can be found").into());
             }
-            tokio::time::sleep(Duration::from_millis(10)).await;
+            // Asking many queues must not become a load of its own.
+            tokio::time::sleep(Duration::from_millis(10.max(links.len() as u64))).await;
         }
     }
 
     /// How many of the deposited messages are neither pending nor queued; `None` where that cannot be seen.
     pub async fn lost(&self) -> Result<Option<u64>> {
         let pending = match (&self.sidecar, self.plugin) {
-            (Some(sidecar), _) => sidecar.pending(&self.topology.prefix).await?,
+            (Some(sidecar), _) => sidecar.pending(&self.prefix).await?,
             (_, Some(plugin)) => plugin.pending().await?,
-            _ if self.topology.way == Way::Plugin => return Ok(None),
+            _ if self.way == Way::Plugin => return Ok(None),
             _ => 0,
         };
-        let mut link = self.connect().await?;
-        let queued = self.queued(&mut link).await?;
-        link.close().await;
+        let mut links = self.connect_to_each().await?;
+        let queued = self.queued(&mut links).await?;
+        client::close_all(links).await;
         Ok(Some(self.deposited.saturating_sub(pending + queued)))
     }
 
@@ -188,18 +226,34 @@ impl<'a> Rig<'a> {
     }
 
     /// Holdover's peak memory so far, and its disk space now.
-    pub fn footprint(&self) -> Figures {
-        let sidecar = self.sidecar.as_ref();
-        Figures::default()
-            .with("peak memory, MiB", sidecar.and_then(|sidecar| sidecar.process()?.peak_resident_mib()))
-            .with("disk, MiB", sidecar.map(|sidecar| sidecar.disk_bytes() / MIB))
+    pub async fn footprint(&self) -> Result<Figures> {
+        let (memory, disk) = match &self.sidecar {
+            Some(sidecar) => {
+                (sidecar.process().and_then(Process::peak_resident_mib), Some(sidecar.disk_bytes().await?))
+            }
+            None => (None, None),
+        };
+        Ok(Figures::default().with("peak memory, MiB", memory).with("disk, MiB", disk.map(|bytes| bytes / MIB)))
     }
 
-    async fn connect(&self) -> Result<Link> {
-        client::connect(self.broker_url).await
+    /// A connection to the broker for each topology.
+    async fn connect_to_each(&self) -> Result<Vec<Link>> {
+        try_join_all(self.topologies.iter().map(|topology| client::connect(&self.broker, &topology.vhost))).await
     }
 
-    async fn queued(&self, link: &mut Link) -> Result<u64> {
-        Ok(topology::inspect(link, &self.topology.queue).await?.message_count.into())
+    async fn queued(&self, links: &mut [Link]) -> Result<u64> {
+        let queues = links.iter_mut().zip(&self.topologies).map(|(link, it)| topology::inspect(link, &it.queue));
+        Ok(try_join_all(queues).await?.iter().map(|queue| u64::from(queue.message_count)).sum())
     }
+}
+
+/// A sidecar whose data is thrown away must not take anyone's real messages.
+async fn ensure_unused(broker: &Broker) -> Result {
+    let mut link = client::connect(broker, broker.default_vhost()).await?;
+    let ingress = topology::inspect(&mut link, INGRESS_QUEUE).await?;
+    link.close().await;
+    if ingress.message_count > 0 || ingress.consumer_count > 0 {
+        return Err(format!("{INGRESS_QUEUE} is in use on this broker; use another, or delete the queue").into());
+    }
+    Ok(())
 }

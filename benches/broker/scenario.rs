@@ -10,7 +10,7 @@ use crate::options::Options;
 use crate::report::Figures;
 use crate::rig::{BACKLOG_DELAY, Rig};
 use crate::way::Way;
-use crate::{Result, footprint, speed};
+use crate::{Result, footprint, soak, speed};
 
 /// Those that leave messages pending come last, since a plugin known only by its URL cannot be emptied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -27,6 +27,8 @@ pub enum Scenario {
     Lateness10k,
     /// How fast messages that fall due together reach a queue with no consumer
     Burst,
+    /// A burst within one millisecond. The plugin and adopted queues take no absolute time, so theirs is wider
+    SameMillisecond,
     /// Publish and consume with no delay, through the port and directly
     Undelayed,
     /// The memory that idle connections to the port take
@@ -39,7 +41,7 @@ pub enum Scenario {
     Intake,
     /// Memory and disk with a backlog, and the time until ready after kill -9
     Restart,
-    /// Memory, disk and lateness over time; give it a --duration
+    /// Memory, disk and lateness over time, under mixed traffic and admin requests; give it a --duration
     Soak,
 }
 
@@ -60,17 +62,13 @@ impl Scenario {
             Self::Lateness1k => paced(1000),
             Self::Lateness10k => paced(10_000),
             Self::Burst => Load { amount: Amount::Messages(100_000), ..delayed(Delay::millis(1, 1000)) },
+            Self::SameMillisecond => Load { amount: Amount::Messages(100_000), ..delayed(Delay::millis(1, 1)) },
             Self::Undelayed | Self::Idle => Load::default(),
             Self::Refill => Load { amount: Amount::Messages(50_000), ..delayed(Delay::millis(2000, 3000)) },
             Self::OneConfirm => Load { in_flight: Some(1), ..over_an_hour },
             Self::Intake => over_an_hour,
             Self::Restart => Load { amount: Amount::Messages(100_000), ..delayed(BACKLOG_DELAY) },
-            Self::Soak => {
-                let duration = options.duration.unwrap_or(Duration::from_secs(10));
-                // The backlog is level after the first tenth, so growth from then on is a leak.
-                let longest = (duration.as_millis() as u64 / 10).max(1);
-                Load { amount: Amount::Time(duration), rate: Some(5000), ..delayed(Delay::millis(1, longest)) }
-            }
+            Self::Soak => soak::load(options.duration.unwrap_or(Duration::from_secs(30))),
         }
     }
 
@@ -83,7 +81,9 @@ impl Scenario {
             }
             Self::Undelayed => &[Port, Plain],
             Self::Restart => &[Port, Plugin],
-            Self::Idle | Self::Refill | Self::Soak => &[Port],
+            Self::SameMillisecond => &[Port, Ingress, Plain],
+            Self::Idle | Self::Refill => &[Port],
+            Self::Soak => &[Mixed],
         }
     }
 
@@ -91,7 +91,7 @@ impl Scenario {
         match self {
             Self::Undelayed => way == Way::Port || !way.is_holdover(),
             Self::Idle => way == Way::Port,
-            Self::Refill => way.is_holdover(),
+            Self::Refill | Self::Soak => way.is_holdover(),
             Self::Restart => way.delays(),
             _ => true,
         }
@@ -101,12 +101,12 @@ impl Scenario {
         match self {
             Self::Sustained | Self::Large | Self::Undelayed => speed::sustained(rig, load).await,
             Self::Lateness1k | Self::Lateness10k => speed::lateness(rig, load).await,
-            Self::Burst => speed::burst(rig, load).await,
+            Self::Burst | Self::SameMillisecond => speed::burst(rig, load).await,
             Self::OneConfirm | Self::Intake => speed::intake(rig, load).await,
             Self::Idle => footprint::idle(rig).await,
             Self::Refill => footprint::refill(rig, load).await,
             Self::Restart => footprint::restart(rig, load).await,
-            Self::Soak => footprint::soak(rig, load).await,
+            Self::Soak => soak::run(rig, load).await,
         }
     }
 }

@@ -9,6 +9,9 @@ use crate::report::Figures;
 use crate::rig::Rig;
 
 const RATE: &str = "messages/s";
+/// How long after its first publish a burst falls due.
+const FIRST_NOTICE: Duration = Duration::from_secs(3);
+const LONGEST_NOTICE: Duration = Duration::from_secs(300);
 
 fn rate(messages: u64, time: Duration) -> f64 {
     (messages as f64 / time.as_secs_f64()).round()
@@ -20,7 +23,7 @@ pub async fn intake(rig: &mut Rig<'_>, load: &Load) -> Result<Figures> {
     let figures = Figures::compared().with(RATE, rate(ledger.sent(), time)).and(cpu.read(ledger.sent()));
     match rig.lost().await? {
         Some(lost @ 1..) => Err(format!("{lost} messages are neither pending nor queued").into()),
-        _ => Ok(figures.and(rig.footprint())),
+        _ => Ok(figures.and(rig.footprint().await?)),
     }
 }
 
@@ -33,9 +36,12 @@ pub async fn sustained(rig: &Rig<'_>, load: &Load) -> Result<Figures> {
 
     let (ledger, cpu) = (Ledger::new(), rig.cpu_meter());
     let start = rig.flow(&load, &ledger).await?.start;
-    let first_due = start + Duration::from_millis(if rig.topology.way.delays() { delay.shortest } else { 0 });
+    let first_due = start + Duration::from_millis(if rig.way.delays() { delay.shortest } else { 0 });
     let time = ledger.last_arrival().ok_or("nothing was sent")? - first_due;
-    Ok(Figures::compared().with(RATE, rate(ledger.sent(), time)).and(cpu.read(ledger.sent())).and(rig.footprint()))
+    Ok(Figures::compared()
+        .with(RATE, rate(ledger.sent(), time))
+        .and(cpu.read(ledger.sent()))
+        .and(rig.footprint().await?))
 }
 
 pub async fn lateness(rig: &Rig<'_>, load: &Load) -> Result<Figures> {
@@ -45,43 +51,44 @@ pub async fn lateness(rig: &Rig<'_>, load: &Load) -> Result<Figures> {
         .and(ledger.take_lateness())
         .with("sent/s", rate(ledger.sent(), publishing.end - publishing.start))
         .and(cpu.read(ledger.sent()))
-        .and(rig.footprint()))
+        .and(rig.footprint().await?))
 }
 
 pub async fn burst(rig: &mut Rig<'_>, load: &Load) -> Result<Figures> {
-    let ledger = Ledger::new();
-    let figures = if rig.topology.way.delays() {
-        release_at_once(rig, load, &ledger).await?
+    let (ledger, time, cpu);
+    if rig.way.delays() {
+        let start;
+        (ledger, start) = schedule_burst(rig, load).await?;
+        tokio::time::sleep_until(start.into()).await;
+        cpu = rig.cpu_meter();
+        time = rig.await_queued(ledger.sent()).await? - start;
     } else {
-        let cpu = rig.cpu_meter();
-        let time = rig.deposit(load, &ledger).await?;
-        Figures::compared().with(RATE, rate(ledger.sent(), time)).and(cpu.read(ledger.sent()))
-    };
-    rig.consume_during(&ledger, async { Ok(()) }).await?;
-    Ok(figures.and(rig.footprint()))
+        (ledger, cpu) = (Ledger::new(), rig.cpu_meter());
+        time = rig.deposit(load, &ledger).await?;
+    }
+    let figures = Figures::compared().with(RATE, rate(ledger.sent(), time)).and(cpu.read(ledger.sent()));
+    rig.withdraw(&ledger).await?;
+    Ok(figures.and(rig.footprint().await?))
 }
 
-/// Stores every message, with due times that start only after that, and times their way into the queue.
-async fn release_at_once(rig: &mut Rig<'_>, load: &Load, ledger: &Ledger) -> Result<Figures> {
-    const SAMPLE: u32 = 10;
-    let (Amount::Messages(messages), Some(delay)) = (load.amount, load.delay) else {
+/// Stores every message, with due times that start only after that. Returns when they start.
+async fn schedule_burst(rig: &mut Rig<'_>, load: &Load) -> Result<(Ledger, Instant)> {
+    let (Amount::Messages(_), Some(delay)) = (load.amount, load.delay) else {
         return Err("a burst takes --messages, not --duration".into());
     };
-    // A sample shows how long the intake will take. Its own messages are out of the way before the burst.
-    let sample_size = messages.div_ceil(SAMPLE.into());
-    let (sample, amount) = (Ledger::new(), Amount::Messages(sample_size));
-    let sample_time = rig.deposit(&Load { amount, delay: Some(Delay::millis(500, 1000)), ..*load }, &sample).await?;
-    let notice = (sample_time * SAMPLE).mul_f64(1.5) + Duration::from_secs(2);
-
-    let (start, origin) = (Instant::now() + notice, now_micros() / 1000 + notice.as_millis() as u64);
-    let window = Delay::millis(0, delay.longest - delay.shortest);
-    rig.deposit(&Load { delay: Some(window), origin: Some(origin), ..*load }, ledger).await?;
-    if Instant::now() > start {
-        return Err("the intake slowed down, and had not finished when the burst fell due".into());
+    let window = Some(Delay::millis(0, delay.longest - delay.shortest));
+    // A sample cannot tell how long the intake takes, since the plugin slows down as it fills. Only trying can.
+    let mut notice = FIRST_NOTICE;
+    while notice <= LONGEST_NOTICE {
+        let (start, origin) = (Instant::now() + notice, now_micros() / 1000 + notice.as_millis() as u64);
+        let ledger = Ledger::new();
+        let time = rig.deposit(&Load { delay: window, origin: Some(origin), ..*load }, &ledger).await?;
+        if Instant::now() < start {
+            return Ok((ledger, start));
+        }
+        eprintln!("  the intake had not finished when the burst fell due, after {notice:.1?}; starting again");
+        rig.withdraw(&ledger).await?;
+        notice = notice.max(time) * 2;
     }
-    tokio::time::sleep_until(start.into()).await;
-
-    let cpu = rig.cpu_meter();
-    let time = rig.await_queued(sample.sent() + ledger.sent()).await? - start;
-    Ok(Figures::compared().with(RATE, rate(ledger.sent(), time)).and(cpu.read(ledger.sent())))
+    Err(format!("the intake would need more than {LONGEST_NOTICE:?}; try fewer --messages").into())
 }

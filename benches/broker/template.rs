@@ -12,7 +12,7 @@ use rand::RngCore;
 use crate::client::CHANNEL;
 use crate::ledger::Stamp;
 use crate::load::Load;
-use crate::topology::ROUTING_KEY;
+use crate::topology::{BROKEN_ROUTING_KEY, ROUTING_KEY};
 use crate::way::Way;
 
 // Placeholders, each as wide as its value, by which the places to patch are found.
@@ -24,33 +24,97 @@ const STAMP: &[u8; Stamp::SIZE] = b"<serial and due>";
 
 const PERSISTENT: &[u8] = &[2];
 
+/// What differs from one publish to the next.
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub stamp: Stamp,
+    pub delay_millis: u64,
+    pub action: Action,
+    pub is_for_broken_queue: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Unkeyed,
+    /// Schedules under this key, in place of what is pending.
+    Replace(u64),
+    Cancel(u64),
+}
+
 pub struct Template {
-    properties: Vec<u8>,
+    load: Load,
     body: Vec<u8>,
-    distinct_routing_keys: bool,
-    delay: Option<Range<usize>>,
-    due_time: Option<Range<usize>>,
-    expiration: Option<Range<usize>>,
-    key: Option<Range<usize>>,
-    /// Only where the body is too short for it.
-    stamp: Option<Range<usize>>,
+    unkeyed: Header,
+    replace: Header,
+    cancel: Header,
 }
 
 impl Template {
     pub fn new(way: Way, load: &Load) -> Self {
+        // Random, so that a store gains nothing by compressing one.
+        let mut body = vec![0; load.body];
+        rand::rng().fill_bytes(&mut body);
+        let key = || Entry::new("x-delay-key", Value::text(KEY));
+        Self {
+            load: *load,
+            body,
+            unkeyed: Header::new(way, load, []),
+            replace: Header::new(way, load, [key()]),
+            cancel: Header::new(way, load, [key(), Entry::new("x-delay-action", Value::text(b"cancel"))]),
+        }
+    }
+
+    pub fn write(&mut self, outbox: &mut Outbox, exchange: &str, message: Message) {
+        let (header, number) = match message.action {
+            Action::Unkeyed => (&mut self.unkeyed, message.stamp.serial),
+            Action::Replace(key) => (&mut self.replace, key),
+            Action::Cancel(key) => (&mut self.cancel, key),
+        };
+        // Scattered, as real keys are: ascending ones would flatter an index.
+        let mut name = [0; KEY.len()];
+        write_digits::<16>(&mut name, number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        header.patch(message, &name);
+
+        let body = &mut self.body[..self.load.body_size(message.stamp.serial)];
+        if let Some(start) = body.first_chunk_mut() {
+            *start = message.stamp.to_bytes();
+        }
+        let routing_key = match (message.is_for_broken_queue, self.load.distinct_routing_keys) {
+            (true, _) => BROKEN_ROUTING_KEY.as_bytes(),
+            (_, true) => &name,
+            _ => ROUTING_KEY.as_bytes(),
+        };
+        outbox.publish(CHANNEL, Publish::to(exchange.as_bytes(), routing_key), &header.properties, body);
+    }
+}
+
+/// Encoded properties, and the places to patch in them.
+struct Header {
+    properties: Vec<u8>,
+    delay: Option<Range<usize>>,
+    due_time: Option<Range<usize>>,
+    expiration: Option<Range<usize>>,
+    key: Option<Range<usize>>,
+    /// Only where the body can be too short for it.
+    stamp: Option<Range<usize>>,
+}
+
+impl Header {
+    fn new<const N: usize>(way: Way, load: &Load, key_headers: [Entry<'_>; N]) -> Self {
         let long = |data| Value { tag: b'l', data };
         let timing = load.delay.and(match way {
-            // Time spent in the ingress queue would add to a delay, and smear a burst.
-            Way::Ingress if load.origin.is_some() => Some(Entry::new("x-opt-delivery-time", long(DUE_TIME))),
+            // Time spent on the way in would add to a delay, and smear a burst.
+            Way::Port | Way::Ingress if load.origin.is_some() => {
+                Some(Entry::new("x-opt-delivery-time", long(DUE_TIME)))
+            }
             Way::Port | Way::Ingress | Way::Plugin => Some(Entry::new("x-delay", long(DELAY))),
             _ => None,
         });
-        let key = load.keyed.then(|| Entry::new("x-delay-key", Value::text(KEY)));
-        let headers = table::encode(timing.into_iter().chain(key));
+        let headers = table::encode(timing.into_iter().chain(key_headers));
         let properties = Properties::default()
             .with(Property::Headers, (!headers.is_empty()).then_some(&headers[..]))
             .with(Property::DeliveryMode, PERSISTENT)
-            .with(Property::CorrelationId, (load.body < Stamp::SIZE).then_some(&STAMP[..]))
+            .with(Property::CorrelationId, (load.mixed_bodies || load.body < Stamp::SIZE).then_some(&STAMP[..]))
             .with(Property::Expiration, (way == Way::Adopted).then_some(&EXPIRATION[..]))
             .encode();
 
@@ -58,26 +122,17 @@ impl Template {
             let start = properties.windows(placeholder.len()).position(|bytes| bytes == placeholder)?;
             Some(start..start + placeholder.len())
         };
-        // Random, so that a store gains nothing by compressing one.
-        let mut body = vec![0; load.body];
-        rand::rng().fill_bytes(&mut body);
         Self {
             delay: find(DELAY),
             due_time: find(DUE_TIME),
             expiration: find(EXPIRATION),
             key: find(KEY),
             stamp: find(STAMP),
-            distinct_routing_keys: load.distinct_routing_keys,
             properties,
-            body,
         }
     }
 
-    pub fn write(&mut self, outbox: &mut Outbox, exchange: &str, stamp: Stamp, delay_millis: u64) {
-        // Scattered, as real keys are: ascending ones would flatter an index.
-        let mut name = [0; KEY.len()];
-        write_digits::<16>(&mut name, stamp.serial.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-
+    fn patch(&mut self, Message { stamp, delay_millis, .. }: Message, key: &[u8]) {
         let mut patch = |place: &Option<Range<usize>>, value: &[u8]| {
             if let Some(place) = place {
                 self.properties[place.clone()].copy_from_slice(value);
@@ -85,17 +140,11 @@ impl Template {
         };
         patch(&self.delay, &delay_millis.to_be_bytes());
         patch(&self.due_time, &stamp.due_micros.div_ceil(1000).to_be_bytes());
-        patch(&self.key, &name);
+        patch(&self.key, key);
         patch(&self.stamp, &stamp.to_bytes());
         if let Some(place) = self.expiration.clone() {
             write_digits::<10>(&mut self.properties[place], delay_millis);
         }
-        if let Some(start) = self.body.first_chunk_mut() {
-            *start = stamp.to_bytes();
-        }
-
-        let routing_key = if self.distinct_routing_keys { &name } else { ROUTING_KEY.as_bytes() };
-        outbox.publish(CHANNEL, Publish::to(exchange.as_bytes(), routing_key), &self.properties, &self.body);
     }
 }
 

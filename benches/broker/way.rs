@@ -12,6 +12,8 @@ pub enum Way {
     Ingress,
     /// A TTL queue that Holdover has adopted
     Adopted,
+    /// Port, ingress and adopted at once, into one Holdover
+    Mixed,
     /// A broker with the plugin
     Plugin,
     /// A durable classic queue, with no delay
@@ -24,7 +26,12 @@ pub enum Way {
 
 impl Way {
     pub fn is_holdover(self) -> bool {
-        matches!(self, Self::Port | Self::Ingress | Self::Adopted)
+        matches!(self, Self::Port | Self::Ingress | Self::Adopted | Self::Mixed)
+    }
+
+    /// The ways that single messages take.
+    pub fn parts(self) -> Vec<Self> {
+        if self == Self::Mixed { vec![Self::Port, Self::Ingress, Self::Adopted] } else { vec![self] }
     }
 
     pub fn delays(self) -> bool {
