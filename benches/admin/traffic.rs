@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use holdover::clock::{Clock, Millis};
+use holdover::topology::declare::{arguments, text};
 use lapin::options::{BasicConsumeOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, PublisherConfirm};
@@ -76,7 +77,6 @@ pub async fn replace_and_cancel(url: &str, count: u64, keys: u64) -> Result {
     channel.confirm_select(Default::default()).await?;
     let mut confirms = Vec::new();
     for number in 1..=count {
-        let text = |text: &str| AMQPValue::LongString(text.into());
         let headers = [
             ("x-delay", AMQPValue::LongLongInt(rand::random_range(HOUR..2 * HOUR) as i64)),
             ("x-delay-key", text(&format!("order-{}", rand::random_range(0..keys)))),
@@ -93,17 +93,13 @@ pub async fn replace_and_cancel(url: &str, count: u64, keys: u64) -> Result {
     Ok(connection.close(200, "done".into()).await?)
 }
 
-async fn publish(
+async fn publish<const N: usize>(
     channel: &Channel,
     exchange: &str,
-    headers: impl IntoIterator<Item = (&'static str, AMQPValue)>,
+    headers: [(&str, AMQPValue); N],
     body: &[u8],
 ) -> lapin::Result<PublisherConfirm> {
-    let mut table = FieldTable::default();
-    for (name, value) in headers {
-        table.insert(name.into(), value);
-    }
-    let properties = BasicProperties::default().with_delivery_mode(2).with_headers(table);
+    let properties = BasicProperties::default().with_delivery_mode(2).with_headers(arguments(headers));
     channel
         .basic_publish(format!("holdover.to.{exchange}").into(), "".into(), Default::default(), body, properties)
         .await

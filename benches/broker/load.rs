@@ -10,6 +10,9 @@ use rand::{Rng, SeedableRng};
 
 use crate::report::number;
 
+/// Late enough that none of it falls due during a trial.
+pub const BACKLOG_DELAY: Delay = Delay::minutes(60, 120);
+
 #[derive(Clone, Copy, Debug)]
 pub enum Amount {
     Messages(u64),

@@ -59,7 +59,7 @@ async fn run(options: &Options) -> bool {
     let mut passed = true;
     println!("{}", report::preamble(options.runs));
     for scenario in options.scenarios() {
-        let (load, ways) = (options.adjust(scenario.load(options)), options.ways(scenario));
+        let (load, ways) = (options.load(scenario), options.ways(scenario));
         if ways.is_empty() {
             eprintln!("{scenario}: skipped, since it applies to none of the chosen ways");
             continue;

@@ -56,13 +56,13 @@ pub struct Options {
 
     /// How long to publish
     #[arg(long, value_parser = humantime::parse_duration, help_heading = "Load")]
-    pub duration: Option<Duration>,
+    duration: Option<Duration>,
     /// How many messages to publish, in place of a duration
     #[arg(long, conflicts_with = "duration", value_parser = value_parser!(u64).range(1..), help_heading = "Load")]
     messages: Option<u64>,
     /// Messages to put in first, due in one to two hours
     #[arg(long, value_name = "MESSAGES", value_parser = value_parser!(u64).range(1..), help_heading = "Load")]
-    pub backlog: Option<u64>,
+    backlog: Option<u64>,
     /// Messages per second
     #[arg(long, value_parser = value_parser!(u32).range(1..), help_heading = "Load")]
     rate: Option<u32>,
@@ -138,7 +138,8 @@ impl Options {
     }
 
     /// A scenario's load, with what the command line changes.
-    pub fn adjust(&self, load: Load) -> Load {
+    pub fn load(&self, scenario: Scenario) -> Load {
+        let load = scenario.load(self.duration);
         let amount = self.messages.map(Amount::Messages).or(self.duration.map(Amount::Time));
         let body = self.body.map_or(load.body, |size| size.as_u64() as usize);
         let mixed_bodies = load.mixed_bodies && self.body.is_none();

@@ -6,24 +6,22 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use holdover::amqp::{Broker, Link};
+use holdover::topology::names::INGRESS;
 
 use crate::client::{self, PATIENCE};
 use crate::ledger::Ledger;
-use crate::load::{Delay, Load};
+use crate::load::{BACKLOG_DELAY, Delay, Load};
 use crate::options::Options;
 use crate::plugin::PluginNode;
 use crate::publisher::Target;
 use crate::relay::Relay;
 use crate::report::Figures;
 use crate::sidecar::Sidecar;
-use crate::topology::{self, FirstStage, INGRESS_QUEUE, Topology};
+use crate::topology::{self, FirstStage, Topology};
 use crate::usage::{CpuMeter, MIB, Process};
 use crate::vhosts::Vhosts;
 use crate::way::Way;
 use crate::{Result, consumer, publisher};
-
-/// Late enough that none of it falls due during a trial.
-pub const BACKLOG_DELAY: Delay = Delay::minutes(60, 120);
 
 pub struct Rig<'a> {
     pub options: &'a Options,
@@ -250,10 +248,10 @@ impl<'a> Rig<'a> {
 /// A sidecar whose data is thrown away must not take anyone's real messages.
 async fn ensure_unused(broker: &Broker) -> Result {
     let mut link = client::connect(broker, broker.default_vhost()).await?;
-    let ingress = topology::inspect(&mut link, INGRESS_QUEUE).await?;
+    let ingress = topology::inspect(&mut link, INGRESS).await?;
     link.close().await;
     if ingress.message_count > 0 || ingress.consumer_count > 0 {
-        return Err(format!("{INGRESS_QUEUE} is in use on this broker; use another, or delete the queue").into());
+        return Err(format!("{INGRESS} is in use on this broker; use another, or delete the queue").into());
     }
     Ok(())
 }

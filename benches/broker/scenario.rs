@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
-use crate::load::{Amount, Delay, Load};
-use crate::options::Options;
+use crate::load::{Amount, BACKLOG_DELAY, Delay, Load};
 use crate::report::Figures;
-use crate::rig::{BACKLOG_DELAY, Rig};
+use crate::rig::Rig;
 use crate::way::Way;
 use crate::{Result, footprint, soak, speed};
 
@@ -50,7 +49,8 @@ impl Scenario {
         self.to_possible_value().and_then(|value| value.get_help().map(ToString::to_string)).unwrap_or_default()
     }
 
-    pub fn load(self, options: &Options) -> Load {
+    /// `duration` is the one on the command line, on which a soak's delays depend.
+    pub fn load(self, duration: Option<Duration>) -> Load {
         let delayed = |delay| Load { delay: Some(delay), ..Load::default() };
         // Short, so that filling and emptying the pipeline is a small part of the run.
         let brief = delayed(Delay::millis(100, 100));
@@ -68,7 +68,7 @@ impl Scenario {
             Self::OneConfirm => Load { in_flight: Some(1), ..over_an_hour },
             Self::Intake => over_an_hour,
             Self::Restart => Load { amount: Amount::Messages(100_000), ..delayed(BACKLOG_DELAY) },
-            Self::Soak => soak::load(options.duration.unwrap_or(Duration::from_secs(30))),
+            Self::Soak => soak::load(duration.unwrap_or(Duration::from_secs(30))),
         }
     }
 

@@ -10,7 +10,9 @@
 
 use holdover::amqp::protocol::{AMQPClass, exchange, queue};
 use holdover::amqp::{Closed, Link};
-use lapin::types::{AMQPValue, FieldTable};
+use holdover::topology::declare::{arguments, text};
+use holdover::topology::names::{INGRESS, PLUGIN_TYPE};
+use lapin::types::AMQPValue;
 
 use crate::Result;
 use crate::client::CHANNEL;
@@ -19,7 +21,6 @@ use crate::way::Way;
 
 pub const ROUTING_KEY: &str = "bench";
 pub const BROKEN_ROUTING_KEY: &str = "broken";
-pub const INGRESS_QUEUE: &str = "holdover.ingress";
 
 pub struct Topology {
     pub way: Way,
@@ -71,8 +72,8 @@ impl Topology {
             declare_exchange(link, exchange, self.kind, []).await?;
             self.bind(link, exchange, None).await?;
             let kind = if self.way == Way::QuorumThenClassic { "quorum" } else { "classic" };
-            let arguments = [("x-queue-type", text(kind)), ("x-dead-letter-exchange", text(exchange))];
-            declare_queue(link, queue, arguments).await?;
+            let settings = [("x-queue-type", text(kind)), ("x-dead-letter-exchange", text(exchange))];
+            declare_queue(link, queue, settings).await?;
         }
         for index in 0..self.exchanges.len() {
             self.declare_exchange(link, index).await?;
@@ -84,7 +85,7 @@ impl Topology {
     pub async fn declare_exchange(&self, link: &mut Link, index: usize) -> Result {
         let name = &self.exchanges[index];
         if self.is_plugin_style {
-            declare_exchange(link, name, "x-delayed-message", [("x-delayed-type", text(self.kind))]).await?;
+            declare_exchange(link, name, PLUGIN_TYPE, [("x-delayed-type", text(self.kind))]).await?;
         } else {
             declare_exchange(link, name, self.kind, []).await?;
         }
@@ -109,7 +110,7 @@ impl Topology {
             let delete = exchange::Delete { exchange: name.as_str().into(), ..Default::default() };
             link.call(CHANNEL, AMQPClass::Exchange(exchange::AMQPMethod::Delete(delete))).await?;
         }
-        let ingress = self.way.is_holdover().then_some(INGRESS_QUEUE);
+        let ingress = self.way.is_holdover().then_some(INGRESS);
         let queues = [Some(&*self.queue), self.broken_queue.as_deref(), stage.map(|stage| &*stage.queue), ingress];
         for name in queues.into_iter().flatten() {
             let delete = queue::Delete { queue: name.into(), ..Default::default() };
@@ -133,21 +134,9 @@ pub async fn inspect(link: &mut Link, name: &str) -> Result<queue::DeclareOk> {
     }
 }
 
-fn text(value: &str) -> AMQPValue {
-    AMQPValue::LongString(value.into())
-}
-
-fn table<const N: usize>(arguments: [(&str, AMQPValue); N]) -> FieldTable {
-    let mut table = FieldTable::default();
-    for (name, value) in arguments {
-        table.insert(name.into(), value);
-    }
-    table
-}
-
-async fn declare_queue<const N: usize>(link: &mut Link, name: &str, arguments: [(&str, AMQPValue); N]) -> Result {
+async fn declare_queue<const N: usize>(link: &mut Link, name: &str, settings: [(&str, AMQPValue); N]) -> Result {
     let declare =
-        queue::Declare { queue: name.into(), durable: true, arguments: table(arguments), ..Default::default() };
+        queue::Declare { queue: name.into(), durable: true, arguments: arguments(settings), ..Default::default() };
     link.call(CHANNEL, AMQPClass::Queue(queue::AMQPMethod::Declare(declare))).await?;
     Ok(())
 }
@@ -156,9 +145,9 @@ async fn declare_exchange<const N: usize>(
     link: &mut Link,
     name: &str,
     kind: &str,
-    arguments: [(&str, AMQPValue); N],
+    settings: [(&str, AMQPValue); N],
 ) -> Result {
-    let (exchange, kind, arguments) = (name.into(), kind.into(), table(arguments));
+    let (exchange, kind, arguments) = (name.into(), kind.into(), arguments(settings));
     let declare = exchange::Declare { exchange, kind, durable: true, arguments, ..Default::default() };
     link.call(CHANNEL, AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare))).await?;
     Ok(())
