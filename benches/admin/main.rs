@@ -11,6 +11,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::{Parser, value_parser};
 use holdover::clock::{Clock, Millis};
 use holdover::message::Ids;
 use reqwest::Method;
@@ -26,13 +27,25 @@ const HOUR: Millis = 3_600_000;
 const REQUESTS: u64 = 51;
 const KEYED_OPERATIONS: u64 = 50_000;
 
+/// Times the admin API and commands on a store of the given size.
+#[derive(Parser)]
+struct Options {
+    #[arg(default_value_t = 1_000_000)]
+    messages: u64,
+    /// One message in this many has a key
+    #[arg(default_value_t = 10, value_parser = value_parser!(u64).range(1..))]
+    keyed_one_in: u64,
+    /// Passed by `cargo bench`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
 #[tokio::main]
 async fn main() -> Result {
-    let mut numbers = std::env::args().filter_map(|argument| argument.parse::<u64>().ok());
-    let (count, keyed_one_in) = (numbers.next().unwrap_or(1_000_000), numbers.next().unwrap_or(10).max(1));
+    let Options { messages: count, keyed_one_in, .. } = Options::parse();
     let keys = count.div_ceil(keyed_one_in);
-    if keys < REQUESTS {
-        return Err(format!("at least {REQUESTS} messages must have a key").into());
+    if keys < 2 * REQUESTS {
+        return Err(format!("at least {} messages must have a key", 2 * REQUESTS).into());
     }
     let rig = Rig::start().await?;
     let probe = Probe::start(&rig.amqp_url).await?;
@@ -49,15 +62,38 @@ async fn main() -> Result {
     for target in ["/api/v1/stats", "/metrics", "/api/v1/histogram?minutes=5", "/api/v1/messages?exchange=orders"] {
         row(target, latency(async |_| rig.call(Method::GET, target).await.map(drop)).await).await?;
     }
+    let show = format!("/api/v1/messages/{}", rig.first_id().await?);
+    row("show", latency(async |_| rig.call(Method::GET, &show).await.map(drop)).await).await?;
+    let pause_and_resume = async |_| {
+        for verb in ["pause", "resume"] {
+            rig.call(Method::POST, &format!("/api/v1/{verb}?exchange={EXCHANGE}")).await?;
+        }
+        Ok(())
+    };
+    row("pause and resume", latency(pause_and_resume).await).await?;
     row("export", block_in_place(|| export(&rig, count))).await?;
     let started = Instant::now();
     rig.call(Method::GET, "/api/v1/messages?message_id=none").await?;
     row("scan for a message_id", Ok(rate(count, started))).await?;
-    let cancel = async |index| match rig.change(&format!("/cancel?key=order-{}", index * (keys / REQUESTS))).await? {
-        1 => Ok(()),
-        _ => Err("a key was not pending".into()),
+
+    // The requests name keys from all over the store. There are two such sets, since each gets used up.
+    let by_key = async |request: &str, set: u64| {
+        latency(async |index| {
+            match rig.change(&format!("{request}key=order-{}", index * (keys / REQUESTS) + set)).await? {
+                1 => Ok(()),
+                count => Err(format!("{request} changed {count} messages").into()),
+            }
+        })
+        .await
     };
-    row("cancel by key", latency(cancel).await).await?;
+    row("reschedule by key", by_key("/reschedule?to=3h&", 0).await).await?;
+    row("cancel by key", by_key("/cancel?", 0).await).await?;
+    row("release by key", by_key("/release?", 1).await).await?;
+    await_parked(&rig).await?;
+    row("parked list", latency(async |_| rig.call(Method::GET, "/api/v1/parked").await.map(drop)).await).await?;
+    row("parked replay by key", by_key("/parked/replay?", 1).await).await?;
+    await_parked(&rig).await?;
+    row("parked drop by key", by_key("/parked/drop?", 1).await).await?;
 
     let started = Instant::now();
     traffic::replace_and_cancel(&rig.amqp_url, KEYED_OPERATIONS, keys).await?;
@@ -68,6 +104,17 @@ async fn main() -> Result {
     let started = Instant::now();
     let purged = rig.change("/purge?exchange=orders&approve=true").await?;
     row("purge", Ok(rate(purged, started))).await
+}
+
+/// Waits until one set of keys has been released and found no route.
+async fn await_parked(rig: &Rig) -> Result {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while rig.change("/parked/drop?dry_run=true").await? < REQUESTS {
+        if Instant::now() > deadline {
+            return Err("the released messages were not parked".into());
+        }
+    }
+    Ok(())
 }
 
 fn rate(count: u64, started: Instant) -> String {

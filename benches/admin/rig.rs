@@ -34,6 +34,8 @@ impl Rig {
         rig.amqp_url = String::from_utf8(rig.broker("start").stderr(Stdio::inherit()).output()?.stdout)?.trim().into();
         let mut run = rig.command();
         run.args(["run", "--amqp-url", &rig.amqp_url, "--proxy-listen", "off", "--log-level", "warn"]);
+        // Nothing is bound to the large exchange, so what is released from it is parked at once.
+        run.args(["--redeclare-grace", "0s"]);
         run.args([EXCHANGE, traffic::PROBED].map(|exchange| format!("--delayed-exchange={exchange}:fanout")));
         rig.sidecar = Some(run.arg("--data-dir").arg(rig.folder.path().join("data")).spawn()?);
 
@@ -63,6 +65,13 @@ impl Rig {
     pub async fn call(&self, method: Method, target: &str) -> Result<String> {
         let request = self.http.request(method, format!("http://{}{target}", self.address)).bearer_auth(TOKEN);
         Ok(request.send().await?.error_for_status()?.text().await?)
+    }
+
+    /// The id of the message that is due first.
+    pub async fn first_id(&self) -> Result<String> {
+        let page = self.call(Method::GET, &format!("/api/v1/messages?exchange={EXCHANGE}&limit=1")).await?;
+        let page: Value = serde_json::from_str(&page)?;
+        Ok(page["messages"][0]["id"].as_str().ok_or("nothing is pending")?.into())
     }
 
     /// Returns the count of the outcome.
