@@ -63,6 +63,25 @@ tests:
               summary: The sidecar that owns the keys of vhost shop is away, and nobody takes from its queues.
               runbook: docs/runbook.md#holdoverownerabsent
 
+  - name: a queue that nobody has adopted alerts once, and one with a standby or a new consumer does not
+    interval: 1m
+    input_series:
+      - { series: 'holdover_queue_adopted{instance="a",vhost="shop",queue="left"}', values: 0x6 }
+      - { series: 'holdover_queue_adopted{instance="b",vhost="shop",queue="left"}', values: 0x6 }
+      - { series: 'holdover_queue_adopted{instance="a",vhost="shop",queue="held"}', values: 1x6 }
+      - { series: 'holdover_queue_adopted{instance="b",vhost="shop",queue="held"}', values: 0x6 }
+      - { series: 'holdover_queue_adopted{instance="a",vhost="shop",queue="moved"}', values: 1 1 0 0 0 0 0 }
+      - { series: 'holdover_queue_adopted{instance="b",vhost="shop",queue="moved"}', values: 0 0 0 0 1 1 1 }
+    alert_rule_test:
+      - { alertname: HoldoverQueueNotAdopted, eval_time: 3m, exp_alerts: [] }
+      - alertname: HoldoverQueueNotAdopted
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { vhost: shop, queue: left, severity: warning, rulesgroup: holdover }
+            exp_annotations:
+              summary: No sidecar consumes left in vhost shop, so its messages are left to the broker.
+              runbook: docs/runbook.md#holdoverqueuenotadopted
+
   - name: a disk alerts when it is both low and filling
     interval: 1m
     input_series:

@@ -35,6 +35,15 @@ groups:
           summary: The sidecar that owns the keys of vhost {{ $labels.vhost }} is away, and nobody takes from its queues.
           runbook: docs/runbook.md#holdoverownerabsent
 
+      # By the highest, since one sidecar consumes the queue and the others stand by.
+      - alert: HoldoverQueueNotAdopted
+        expr: max by (namespace, job, vhost, queue) (holdover_queue_adopted) == 0
+        for: 5m
+        labels: { severity: warning, rulesgroup: holdover }
+        annotations:
+          summary: No sidecar consumes {{ $labels.queue }} in vhost {{ $labels.vhost }}, so its messages are left to the broker.
+          runbook: docs/runbook.md#holdoverqueuenotadopted
+
       # Level and trend together, so that a burst onto a roomy disk is no alert: less is free than the store
       # takes already, or than 2 GiB, and that will be gone in six hours at the last hour's rate.
       - alert: HoldoverDiskFilling
