@@ -15,6 +15,28 @@ async fn pair(url: &str) -> (Scene, Holdover) {
     (scene, second)
 }
 
+/// A database whose durable commits wait for a standby that lags behind.
+struct Lagging {
+    primary: Postgres,
+    standby: Postgres,
+}
+
+impl Lagging {
+    async fn scene(lag: &str) -> (Scene, Lagging) {
+        let primary = Postgres::new().await;
+        primary.sql("ALTER ROLE app SET synchronous_commit = remote_apply").await;
+        let database = Lagging { standby: primary.synchronous_standby().await, primary };
+        let scene = Scene::with(|settings| settings.set("postgres-url", &database.primary.url())).await;
+        database.lag_by(lag).await;
+        (scene, database)
+    }
+
+    async fn lag_by(&self, lag: &str) {
+        self.standby.sql(&format!("ALTER SYSTEM SET recovery_min_apply_delay = '{lag}'")).await;
+        self.standby.sql("SELECT pg_reload_conf()").await;
+    }
+}
+
 fn keyed(body: &str, key: &str) -> Message {
     message(body).header("x-delay-key", text(key))
 }
@@ -142,6 +164,15 @@ async fn a_promoted_standby_is_followed_though_the_old_primary_hangs() {
     standby.run("promote").await;
 
     ledger.check(&scene.drain().await);
+}
+
+#[tokio::test]
+async fn a_clean_stop_does_not_take_the_end_of_its_lease_for_a_fault() {
+    // Longer than a renewal waits, so one always meets the commit that ends the lease.
+    let (mut scene, _database) = Lagging::scene("3300ms").await;
+    scene.holdover.stop().await;
+    let log = scene.holdover.log();
+    assert!(!log.split_once("stopping").unwrap().1.contains("not working"), "{log}");
 }
 
 #[tokio::test]

@@ -58,6 +58,8 @@ pub struct Database {
     pub term: watch::Sender<Option<Arc<Term>>>,
     /// How often this sidecar has been away for so long that others may have taken over its work.
     pub lapses: AtomicU64,
+    /// Cancelled before the sidecar gives up its lease, whose end is then no news.
+    pub leaving: CancellationToken,
     pub blocked: watch::Sender<Option<String>>,
     troubles: Mutex<Troubles>,
     /// For intake and seals.
@@ -78,6 +80,7 @@ impl Database {
             metrics,
             term: watch::Sender::new(None),
             lapses: AtomicU64::new(0),
+            leaving: CancellationToken::new(),
             blocked: watch::Sender::new(None),
             troubles: Mutex::default(),
             durable: Pool::new(3, Commits::Durable),

@@ -61,10 +61,16 @@ impl Keeper {
     }
 
     pub async fn run(mut self) {
+        let leaving = self.database.leaving.clone();
         loop {
             if let Some((term, connection)) = self.held.take() {
                 let ending = term.ended.clone().drop_guard();
-                let Err(error) = term.run(self.renew(&term, &connection)).await;
+                let Err(error) = tokio::select! {
+                    biased;
+                    // The term goes on, since giving up the lease takes a commit.
+                    () = leaving.cancelled() => std::future::pending().await,
+                    ended = term.run(self.renew(&term, &connection)) => ended,
+                };
                 drop((ending, connection));
                 self.fail(&error);
                 if matches!(error, StoreError::Lapsed) || self.has_lapsed() {

@@ -199,9 +199,10 @@ impl Store for PostgresStore {
     }
 
     async fn close(&self) -> Result<()> {
-        let Database { name, durable, .. } = &*self.database;
+        let Database { name, durable, leaving, .. } = &*self.database;
         let leave = async {
             self.settler.flush().await;
+            leaving.cancel();
             self.database.commit(durable, &mut Leave(name)).await
         };
         if !matches!(tokio::time::timeout(CLOSE_TIMEOUT, leave).await, Ok(Ok(_))) {
