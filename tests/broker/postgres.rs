@@ -167,6 +167,37 @@ async fn a_promoted_standby_is_followed_though_the_old_primary_hangs() {
 }
 
 #[tokio::test]
+async fn slow_commits_only_slow_intake_and_a_database_that_vanishes_in_one_is_noticed() {
+    let (mut scene, database) = Lagging::scene("7s").await;
+    scene.client.send(message("slow").delay(1)).await;
+    scene.inbox.expect("slow").await;
+    assert_eq!(scene.flush().await.len(), 0);
+    assert!(!scene.holdover.log().contains("takes no messages"));
+
+    scene.client.send(message("last").delay(1)).await;
+    eventually("a commit to wait", async || {
+        let waiting = database.primary.sql("SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'").await;
+        (!waiting.is_empty()).then_some(()).ok_or(waiting)
+    })
+    .await;
+    database.primary.run("freeze").await;
+    scene.holdover.wait_until_unready(&["PostgreSQL"]).await;
+    scene.holdover.wait_for(STORE_BLOCKED, 1).await;
+}
+
+#[tokio::test]
+async fn a_commit_that_seems_to_hang_blocks_intake_once_and_not_for_good() {
+    let (mut scene, database) = Lagging::scene("18s").await;
+    scene.client.send(message("slow").delay(1)).await;
+    scene.holdover.wait_for_log(&["takes no messages", "does not finish"]).await;
+    // The first commit was not waited for, so the broker delivers the message again.
+    scene.inbox.expect("slow").await;
+    scene.inbox.expect("slow").await;
+    database.lag_by("0").await;
+    scene.assert_nothing_more_arrives().await;
+}
+
+#[tokio::test]
 async fn a_clean_stop_does_not_take_the_end_of_its_lease_for_a_fault() {
     // Longer than a renewal waits, so one always meets the commit that ends the lease.
     let (mut scene, _database) = Lagging::scene("3300ms").await;

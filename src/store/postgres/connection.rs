@@ -16,6 +16,8 @@ use super::address::Address;
 use crate::store::{Result, StoreError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// In bytes a second.
+const SLOWEST_LINK: usize = 256 << 10;
 
 /// The tables swing between empty and huge faster than their statistics follow, so the planner is left only the
 /// index scans that each statement was written for. The timeouts end the server's side of abandoned work.
@@ -87,6 +89,14 @@ impl Connection {
         let statement = self.client.prepare(sql).await?;
         statements().insert(sql, statement.clone());
         Ok(statement)
+    }
+
+    /// To the server a transaction is idle until a statement has arrived whole, so a large one needs more time.
+    pub async fn make_way_for(&self, bytes: usize) -> Result<()> {
+        if bytes < 4 * SLOWEST_LINK {
+            return Ok(());
+        }
+        self.script(&format!("SET LOCAL idle_in_transaction_session_timeout = '{}s'", 5 + bytes / SLOWEST_LINK)).await
     }
 
     pub async fn script(&self, sql: &str) -> Result<()> {

@@ -189,6 +189,7 @@ async fn insert_by(sql: &'static str, connection: &Connection, rows: &[NewRow]) 
     if rows.is_empty() {
         return Ok(Vec::new());
     }
+    connection.make_way_for(rows.iter().map(|row| row.message.size()).sum()).await?;
     let fields = column(rows, |row| row.message.fields());
     let columns: [&(dyn ToSql + Sync); 10] = [
         &column(&fields, |fields| fields.id),

@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use futures_util::future::join_all;
 use proptest::prelude::*;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 
 use super::connection::Commits;
@@ -71,6 +73,10 @@ impl Fixture for TestDatabase {
 fn message(due: Millis, key: Option<&[u8]>) -> Message {
     let id = Ids::new(rand::random()).next(due, Now(0));
     Message::new(Fields { id, due, vhost: "a", exchange: "x", key, body: b"body", ..Fields::EMPTY })
+}
+
+fn of_size(due: Millis, bytes: usize) -> Message {
+    Message::new(Fields { body: &vec![0; bytes], ..message(due, None).fields() })
 }
 
 async fn write(store: &dyn Store, messages: &[Message]) {
@@ -168,6 +174,53 @@ async fn a_commit_whose_answer_is_lost_is_not_made_again() {
     assert_eq!(store.database.commit(&store.database.durable, &mut LosesItsAnswer(0)).await.unwrap(), 1);
     assert_ne!(store.database.current_term().unwrap().lease, first_lease);
     assert_eq!(stored(&store).await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_keyed_write_waits_out_another_s_slow_commit() {
+    let database = TestDatabase::new().await;
+    let (store, other) = (database.store().await, database.connect().await);
+    other.script("SELECT pg_advisory_lock('messages'::regclass::oid::bigint)").await.unwrap();
+    let hold = async move {
+        let waiting = "SELECT FROM pg_stat_activity
+            WHERE datname = current_database() AND wait_event = 'advisory' AND query_start < now() - interval '6s'";
+        eventually(async || other.execute(waiting, &[]).await.unwrap() == 1).await;
+    };
+    let keyed = [message(1, Some(b"key"))];
+    tokio::join!(write(&store, &keyed), hold);
+    assert_eq!(stored(&store).await, keyed);
+}
+
+/// Passes on 320 KiB a second to the server, on each connection.
+async fn slow_link(listener: TcpListener, port: u16) {
+    while let Ok((client, _)) = listener.accept().await {
+        let (mut from_server, mut to_server) = TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
+        let (mut from_client, mut to_client) = client.into_split();
+        tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
+        tokio::spawn(async move {
+            let mut piece = vec![0; 32 << 10];
+            while let Ok(length @ 1..) = from_client.read(&mut piece).await
+                && to_server.write_all(&piece[..length]).await.is_ok()
+            {
+                sleep(Duration::from_secs_f64(length as f64 / f64::from(320 << 10))).await;
+            }
+        });
+    }
+}
+
+#[tokio::test]
+async fn a_large_message_gets_through_a_slow_link() {
+    let (mut database, listener) = (TestDatabase::new().await, TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let Url::Given(direct) = &database.0.url else { unreachable!("tests give the URL itself") };
+    let mut url = url::Url::parse(direct).unwrap();
+    let server = url.port().unwrap();
+    url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+    database.0.url = Url::Given(url.into());
+    tokio::spawn(slow_link(listener, server));
+
+    let (store, large) = (database.store().await, [of_size(1, 2 << 20)]);
+    timeout(PATIENCE, write(&store, &large)).await.unwrap();
+    assert!(stored(&store).await == large);
 }
 
 #[tokio::test]

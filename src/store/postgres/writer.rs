@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, try_join};
 use tokio::sync::{mpsc, oneshot};
 
 use super::connection::Connection;
@@ -21,6 +21,23 @@ use crate::store::{Budget, Result, StoreError};
 pub const QUEUE: usize = 256;
 const GROUP: Budget = Budget { messages: 8192, bytes: 2 << 20 };
 const SLOW_COMMIT: Duration = Duration::from_secs(5);
+
+/// How long a commit may take before the store counts as blocked.
+///
+/// Intake then hands its deliveries back to the broker, and takes them in again later. So this must grow to exceed
+/// what commits really take, or none would ever be acknowledged. A database that is gone is noticed by the lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Patience(Duration);
+
+impl Patience {
+    const LEAST: Self = Self(Duration::from_secs(15));
+    /// Well within the 30 minutes for which the broker waits for an acknowledgement.
+    const MOST: Self = Self(Duration::from_secs(600));
+
+    fn after(self, commit: Duration) -> Self {
+        Self((2 * commit).max(self.0 / 2).clamp(Self::LEAST.0, Self::MOST.0))
+    }
+}
 
 pub struct Write {
     pub operations: Vec<Operation>,
@@ -36,6 +53,7 @@ impl Write {
 }
 
 pub async fn run(database: Arc<Database>, outlooks: Arc<Outlooks>, mut queue: mpsc::Receiver<Write>) {
+    let mut patience = Patience::LEAST;
     while let Some(first) = queue.recv().await {
         let mut group = Group { database: &database, writes: Vec::new(), is_retry: false };
         let (mut budget, mut next) = (GROUP, Some(first));
@@ -44,7 +62,7 @@ pub async fn run(database: Arc<Database>, outlooks: Arc<Outlooks>, mut queue: mp
             group.writes.push(write);
             next = if budget.is_spent() { None } else { queue.try_recv().ok() };
         }
-        let plan = group.commit().await;
+        let plan = group.commit(&mut patience).await;
         outlooks.expect(&plan.added);
         plan.count(&database.metrics);
         group.writes.into_iter().for_each(|write| _ = write.done.send(Ok(())));
@@ -58,7 +76,7 @@ struct Group<'a> {
 }
 
 impl Group<'_> {
-    async fn commit(&mut self) -> Plan {
+    async fn commit(&mut self, patience: &mut Patience) -> Plan {
         let (database, mut failures) = (self.database, 0);
         let block = |why: String| {
             if database.blocked.borrow().is_none() {
@@ -68,7 +86,7 @@ impl Group<'_> {
         };
         loop {
             let (began, mut commit) = (Instant::now(), pin!(database.commit(&database.durable, self)));
-            let committed = match tokio::time::timeout(SLOW_COMMIT, &mut commit).await {
+            let committed = match tokio::time::timeout(patience.0, &mut commit).await {
                 Ok(committed) => committed,
                 Err(_) => {
                     block("a commit in PostgreSQL does not finish; check its disk and its synchronous standbys".into());
@@ -77,7 +95,12 @@ impl Group<'_> {
             };
             match committed {
                 Ok(plan) => {
-                    database.metrics.commit_seconds.observe(began.elapsed().as_secs_f64());
+                    let took = began.elapsed();
+                    if took > SLOW_COMMIT {
+                        tracing::warn!(seconds = took.as_secs(), "a commit in PostgreSQL was slow, and so is intake");
+                    }
+                    *patience = patience.after(took);
+                    database.metrics.commit_seconds.observe(took.as_secs_f64());
                     database.report(|troubles| troubles.writing = None);
                     return plan;
                 }
@@ -114,7 +137,8 @@ impl Change for Group<'_> {
             let has_keys = self.writes.iter().any(Write::has_keys);
             let mut holders = HashMap::new();
             if has_keys {
-                rows::lock_keys(connection).await?;
+                // The lock's holder may be in a slow commit of its own.
+                try_join(connection.script("SET LOCAL lock_timeout = '10min'"), rows::lock_keys(connection)).await?;
                 self.refuse_stale_keys(connection, term).await?;
                 let keys: Vec<_> = self.operations().filter_map(|each| rows::key(&each.message.fields())).collect();
                 holders = rows::key_holders(connection, &keys).await?;
@@ -218,5 +242,20 @@ impl Change for Import {
             rows::insert_missing(connection, &self.0).await
         }
         .boxed()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patience_outgrows_slow_commits_and_shrinks_after_quick_ones() {
+        let mut patience = Patience::LEAST;
+        let seconds = [40, 0, 0, 0, 3600].map(|commit| {
+            patience = patience.after(Duration::from_secs(commit));
+            patience.0.as_secs()
+        });
+        assert_eq!(seconds, [80, 40, 20, 15, 600]);
     }
 }
