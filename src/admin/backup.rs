@@ -5,6 +5,7 @@ use std::io;
 use std::ops::RangeInclusive;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
@@ -47,6 +48,11 @@ struct Line<'a> {
     /// Last, so that it can be written in pieces.
     #[serde(borrow)]
     body: Cow<'a, str>,
+    /// These two are the command's, which alone sees a whole file.
+    #[serde(rename = "line", default, skip_serializing)]
+    _line: IgnoredAny,
+    #[serde(rename = "last", default, skip_serializing)]
+    _last: IgnoredAny,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +69,8 @@ pub enum BadLine {
     TooLong,
     #[error("the file is UTF-16; save it as UTF-8")]
     Utf16,
+    #[error("it breaks off, so the file was cut short, or a message is spread over lines (with jq, use -c)")]
+    CutShort,
     #[error("it is not a line of `holdover export`: {0}")]
     Json(String),
     #[error("it has format version {0}, and this Holdover reads {VERSION}; upgrade Holdover")]
@@ -98,6 +106,8 @@ pub async fn write_line(message: &Fields<'_>, out: &mut (impl AsyncWrite + Unpin
         }),
         properties: BASE64_STANDARD.encode(message.properties).into(),
         body: "".into(),
+        _line: IgnoredAny,
+        _last: IgnoredAny,
     };
     serde_json::to_writer(&mut head, &line)?;
     out.write_all(&head[..head.len() - r#""}"#.len()]).await?;
@@ -112,12 +122,17 @@ pub async fn read_line(input: &mut (impl AsyncBufRead + Unpin), out: &mut Vec<u8
     Ok(input.take(MAX_LINE as u64 + 1).read_until(b'\n', out).await? > 0)
 }
 
+/// A line without what editors put around it.
+pub fn trim(line: &[u8]) -> &[u8] {
+    line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
+}
+
 /// The message of a line; `None` if the line is blank.
 pub fn parse_line(line: &[u8], now: Millis) -> Result<Option<Message>, BadLine> {
     if line.len() > MAX_LINE {
         return Err(BadLine::TooLong);
     }
-    match line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii() {
+    match trim(line) {
         [] => Ok(None),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => Err(BadLine::Utf16),
         json => serde_json::from_slice::<Line>(json).map_err(|error| explain(json, &error))?.message(now).map(Some),
@@ -131,6 +146,7 @@ fn explain(json: &[u8], error: &serde_json::Error) -> BadLine {
     }
     match serde_json::from_slice(json) {
         Ok(Versioned { version }) if version != VERSION => BadLine::Version(version),
+        _ if error.is_eof() => BadLine::CutShort,
         // To the parser every line is the first, and its words can quote a value of any length.
         _ => BadLine::Json(crate::codec::clip(&error.to_string().replace(" at line 1 column", " at column")).into()),
     }

@@ -266,7 +266,7 @@ async fn export_and_import_move_a_backlog_between_the_stores() {
         Holdover::spawn(command).wait_for_exit().await.assert(0, &[]);
     }
     let messages = |lines: &str| -> std::collections::BTreeSet<_> {
-        lines.lines().filter(|line| line.contains("\"id\"")).map(str::to_owned).collect()
+        lines.lines().map(|line| line.rsplit_once(",\"line\":").unwrap().0.to_owned()).collect()
     };
     let database = Postgres::new().await;
     let mut scene = Scene::with(|settings| settings.set("token", "token")).await;

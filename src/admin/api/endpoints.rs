@@ -71,7 +71,7 @@ pub fn all() -> Vec<Endpoint> {
         change(Change::Replay, "replay").with(&[SELECTION, &[REASON], BULK], "Make parked messages pending again"),
         change(Change::Drop, "drop").with(&[SELECTION, &[REASON], BULK], "Remove parked messages"),
         get("/export", "export", transfer::export, Answer::Lines)
-            .with(&[SELECTION], "Pending and parked messages as of one moment, one a line"),
+            .with(&[SELECTION, &[END_LINE]], "Pending and parked messages as of one moment, one a line"),
         post("/import", "import", transfer::import, Answer::Json("Imported"))
             .with(&[&[ONLY_VHOST, FIRST_LINE]], "Add the exported messages whose id and key are new")
             .taking_lines(),

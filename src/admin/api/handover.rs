@@ -68,7 +68,7 @@ pub async fn export_keyed(State(api): State<Arc<Api>>, query: Query) -> Result<R
             Ok(keyed)
         }
     });
-    Ok(transfer::respond(batches.boxed(), Selector::default(), turn))
+    Ok(transfer::respond(batches.boxed(), Selector::default(), false, turn))
 }
 
 /// A message whose release has begun has given up its key, and stays where it is.

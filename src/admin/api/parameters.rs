@@ -66,6 +66,8 @@ pub const FROM: Parameter = text("from", "The start of the first bin, rounded do
 pub const MINUTES: Parameter = number("minutes", 6_000_000, 1, "The length of each bin.");
 pub const BINS: Parameter = number("bins", 1000, 60, "The number of bins.");
 
+pub const END_LINE: Parameter =
+    optional("end_line", Kind::Flag, "End with an empty line, which shows that nothing was cut off on the way.");
 pub const ONLY_VHOST: Parameter = Parameter { about: "Leave out the lines of every other vhost.", ..VHOST };
 pub const FIRST_LINE: Parameter =
     number("first_line", 1 << 53, 1, "The number of the body's first line, if a file is sent in parts.");

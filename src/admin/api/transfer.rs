@@ -16,7 +16,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::error::ApiError;
 use super::model::Imported;
-use super::parameters::{FIRST_LINE, ONLY_VHOST};
+use super::parameters::{END_LINE, FIRST_LINE, ONLY_VHOST};
 use super::query::Query;
 use super::{Api, settle};
 use crate::admin::backup;
@@ -36,12 +36,12 @@ type Result<T> = std::result::Result<T, ApiError>;
 
 /// A failure on the way breaks off the chunked body, so that a client cannot take a part for the whole.
 pub async fn export(State(api): State<Arc<Api>>, query: Query) -> Result<Response> {
-    let selector = query.selector(api.context.clock.now())?;
+    let (selector, end_line) = (query.selector(api.context.clock.now())?, query.flag(&END_LINE)?);
     let turn = export_turn(&api)?;
     if let Err(cause) = api.settle(selector.vhost.as_deref(), settle::BRIEF).await {
         tracing::warn!(cause, "exporting only what is stored");
     }
-    Ok(respond(api.store().export().await?, selector, turn))
+    Ok(respond(api.store().export().await?, selector, end_line, turn))
 }
 
 pub fn export_turn(api: &Api) -> Result<OwnedSemaphorePermit> {
@@ -52,6 +52,7 @@ pub fn export_turn(api: &Api) -> Result<OwnedSemaphorePermit> {
 pub fn respond(
     mut batches: BoxStream<'static, store::Result<Vec<Message>>>,
     selector: Selector,
+    end_line: bool,
     turn: OwnedSemaphorePermit,
 ) -> Response {
     let (writer, reader) = tokio::io::duplex(EXPORT_CHUNK);
@@ -63,6 +64,9 @@ pub fn respond(
             for message in batch.iter().map(Message::fields).filter(|message| selector.matches(message)) {
                 backup::write_line(&message, &mut out).await?;
             }
+        }
+        if end_line {
+            out.write_all(b"\n").await?;
         }
         out.flush().await
     });

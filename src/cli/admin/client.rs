@@ -1,11 +1,15 @@
 //! Requests to one sidecar's admin API.
 
 use std::error::Error;
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use serde::de::DeserializeOwned;
+use tokio::io::AsyncBufRead;
+use tokio_util::io::StreamReader;
 use url::Url;
 
 use super::selection::Query;
@@ -86,6 +90,12 @@ impl Client {
 
     pub async fn json<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T, RequestError> {
         self.send(request).await?.json().await.map_err(|error| self.broken(&error))
+    }
+
+    /// An answer that may be too large to hold.
+    pub async fn stream(&self, path: &str, query: &Query) -> Result<impl AsyncBufRead + Unpin, RequestError> {
+        let response = self.send(self.request(Method::GET, path, query)).await?;
+        Ok(StreamReader::new(response.bytes_stream().map_err(|error| io::Error::other(self.broken(&error)))))
     }
 
     pub fn broken(&self, error: &reqwest::Error) -> RequestError {

@@ -1,13 +1,8 @@
 //! `handover`: makes another sidecar the owner of a vhost's keys, and brings it the keyed messages.
 
-use std::io;
-
 use clap::Args;
-use futures_util::TryStreamExt;
 use reqwest::Method;
 use serde::Serialize;
-use tokio::io::AsyncBufRead;
-use tokio_util::io::StreamReader;
 
 use super::backup::next_part;
 use super::client::Client;
@@ -16,6 +11,8 @@ use super::selection::Query;
 use super::sidecars::Sidecars;
 use crate::admin::api::model::{Imported, Outcome, OwnerRole, Standing};
 use crate::cli::Failure;
+
+const KEYED: &str = "/handover/keyed";
 
 #[derive(Args)]
 #[group(skip)]
@@ -120,7 +117,7 @@ async fn refuse_stray_keys(parties: &[Party<'_>], query: &Query) -> Result<(), F
         parties.iter().partition(|party| party.standing.role == OwnerRole::Bystander);
     let Some(Party { instance: owner, .. }) = owners.first() else { return Ok(()) };
     for Party { client, instance, .. } in bystanders {
-        if next_part(&mut keyed_lines(client, query).await?).await.map_err(Failure::other)?.lines > 0 {
+        if next_part(&mut client.stream(KEYED, query).await?).await.map_err(Failure::other)?.lines > 0 {
             return Err(Failure::usage(format!(
                 "nothing was changed: {instance:?} still has keyed messages, which may be older than the owner's; \
                  first run this command with --to {owner:?}"
@@ -130,15 +127,10 @@ async fn refuse_stray_keys(parties: &[Party<'_>], query: &Query) -> Result<(), F
     Ok(())
 }
 
-async fn keyed_lines(from: &Client, query: &Query) -> Result<impl AsyncBufRead + Unpin, Failure> {
-    let export = from.send(from.request(Method::GET, "/handover/keyed", query)).await?;
-    Ok(StreamReader::new(export.bytes_stream().map_err(|error| io::Error::other(from.broken(&error)))))
-}
-
 async fn move_keyed(from: &Client, to: &Client, query: &Query) -> Result<u64, Failure> {
     let bar = output::progress("Moving", Unit::Messages, None);
     loop {
-        let mut lines = keyed_lines(from, query).await?;
+        let mut lines = from.stream(KEYED, query).await?;
         let before = bar.position();
         loop {
             let part = next_part(&mut lines).await.map_err(Failure::other)?;

@@ -5,6 +5,7 @@ mod change;
 mod client;
 mod handover;
 mod inspect;
+mod numbering;
 mod output;
 mod selection;
 mod sidecars;

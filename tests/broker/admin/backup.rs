@@ -3,6 +3,8 @@
 use lapin::types::AMQPValue;
 use reqwest::Method;
 use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
@@ -16,6 +18,9 @@ fn line(number: usize, body: &str) -> String {
 }
 
 fn by_id(mut lines: Vec<Value>) -> Vec<Value> {
+    for line in &mut lines {
+        line.as_object_mut().unwrap().retain(|field, _| field != "line" && field != "last");
+    }
     lines.sort_by_key(|line| line["id"].to_string());
     lines
 }
@@ -31,7 +36,7 @@ async fn a_backup_of_a_running_sidecar_restores_the_same_messages_once() {
     let backup = operator.run("export").await;
     let lines = by_id(backup.assert(0, &[]).json_lines());
     assert_eq!(lines.len(), 3);
-    for line in &lines {
+    for line in &backup.json_lines() {
         schema::assert_valid(&operator.openapi, &json!({"$ref": "#/components/schemas/ExportLine"}), line);
     }
     assert_eq!(operator.run("export --key k").await.json_lines().len(), 1);
@@ -90,4 +95,47 @@ async fn an_export_is_of_one_moment_and_a_broken_one_is_an_error() {
     let export = operator.request(Method::GET, "/export").send().await.unwrap();
     scene.holdover.kill().await;
     assert!(export.bytes().await.is_err());
+}
+
+#[tokio::test]
+async fn a_file_that_was_cut_short_is_imported_and_reported_and_a_filtered_one_is_no_error() {
+    let (_scene, operator) = scene().await;
+    let file: String = (1..=4).map(|number| line(number, "")).collect();
+    operator.feed("import", file.as_bytes()).await.assert(0, &["Imported 4"]);
+    let backup = String::from_utf8(operator.run("export").await.stdout).unwrap();
+    let lines: Vec<_> = backup.split_inclusive('\n').collect();
+    assert_eq!(operator.post("/purge?vhost=elsewhere&approve=true").await["count"], 4);
+    let import = async |text: &str| operator.feed("import", text.as_bytes()).await;
+
+    import(&[lines[0], &lines[1][..40]].concat()).await.assert(1, &["line 2", "cut short"]);
+    import(&lines[..2].concat()).await.assert(1, &["Imported 1 message; 1 already", "cut short after line 2"]);
+    import(lines[2]).await.assert(0, &["Imported 1", "filtered"]);
+    import("").await.assert(0, &["Imported 0", "empty"]);
+    let whole = import(&backup).await;
+    assert_eq!((whole.exit.code, &*whole.exit.output), (Some(0), "Imported 1 message; 3 already there.\n"));
+}
+
+/// Speaks HTTP/1.0, in which an answer ends with its connection, and drops what follows an export's first line.
+async fn cutting_proxy(listener: TcpListener, sidecar: String) {
+    while let Ok((client, _)) = listener.accept().await {
+        let (mut client, mut request, mut answer) = (BufReader::new(client), String::new(), String::new());
+        while !request.ends_with("\r\n\r\n") && client.read_line(&mut request).await.unwrap() > 0 {}
+        let mut server = TcpStream::connect(&sidecar).await.unwrap();
+        server.write_all(request.replace("HTTP/1.1", "HTTP/1.0").as_bytes()).await.unwrap();
+        server.read_to_string(&mut answer).await.unwrap();
+        client.write_all(answer.split_inclusive("\"}\n").next().unwrap().as_bytes()).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn an_export_that_a_proxy_ends_early_fails_and_shows_it() {
+    let (_scene, operator) = scene().await;
+    operator.feed("import", (line(1, "") + &line(2, "")).as_bytes()).await.assert(0, &["Imported 2"]);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let export = format!("export --url http://{}", listener.local_addr().unwrap());
+    tokio::spawn(cutting_proxy(listener, operator.address.clone()));
+
+    let backup = operator.run(&export).await;
+    assert_eq!(backup.assert(1, &["the export is incomplete"]).json_lines().len(), 1);
+    operator.feed("import", &backup.stdout).await.assert(1, &["cut short after line 1"]);
 }

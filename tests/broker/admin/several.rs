@@ -48,8 +48,12 @@ async fn answers_are_merged_and_a_missing_sidecar_is_reported() {
 
     // A frozen process keeps its port, and answers nothing.
     second.signal(rustix::process::Signal::STOP);
-    let (stats, cancel) =
-        tokio::join!(on_both(&operators, "stats --output json"), on_both(&operators, "cancel --key k"));
+    let [stats, cancel, export] = ["stats --output json", "cancel --key k", "export"].map(|it| on_both(&operators, it));
+    let (stats, cancel, export) = tokio::join!(stats, cancel, export);
+    operators[0]
+        .feed(&format!("import --token {TOKEN}"), &export.assert(4, &[]).stdout)
+        .await
+        .assert(1, &["cut short"]);
     assert_eq!(stats.assert(4, &["incomplete", &operators[1].url, "unreachable"]).json()["pending"], 1080);
     cancel.assert(4, &[&operators[1].url]);
     second.kill().await;
