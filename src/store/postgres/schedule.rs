@@ -27,20 +27,25 @@ const REST: Millis = 2;
 
 /// Claims the oldest rows that fit the budget. Claims none once the lease has been reaped, or if an exchange is
 /// paused that the sidecar has yet to hear of.
+///
+/// `oldest` is read, and so locked, only as far as it is asked for. A sort, or a filter on the sum, would read all of it.
 macro_rules! claim {
     ($which:literal) => {
         concat!(
-            "WITH oldest AS (
-                SELECT ctid, due, id, octet_length(record) AS size FROM messages
+            "WITH oldest AS MATERIALIZED (
+                SELECT ctid, octet_length(record) AS size FROM messages
                 WHERE vhost = $1 AND holder = 0 AND ",
             $which,
             "       AND EXISTS (SELECT FROM leases WHERE id = $2 FOR KEY SHARE)
                     AND NOT EXISTS (SELECT FROM vhosts WHERE name = $1 AND NOT paused <@ $3)
                 ORDER BY due, id LIMIT $4 FOR UPDATE SKIP LOCKED
             ), spent AS (
-                SELECT ctid, sum(size) OVER (ORDER BY due, id ROWS UNBOUNDED PRECEDING) - size AS bytes FROM oldest
+                SELECT row_number() OVER so_far AS messages, sum(size) OVER so_far AS bytes FROM oldest
+                WINDOW so_far AS (ROWS UNBOUNDED PRECEDING)
             )
-            UPDATE messages SET holder = $2 WHERE ctid = ANY (ARRAY(SELECT ctid FROM spent WHERE bytes < $5))
+            UPDATE messages SET holder = $2 WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM oldest LIMIT (SELECT messages FROM spent WHERE bytes >= $5 LIMIT 1)
+            ))
             RETURNING due, id, vhost, record"
         )
     };

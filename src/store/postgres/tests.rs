@@ -133,6 +133,18 @@ async fn sidecars_that_start_together_share_one_schema_and_each_message_once() {
 }
 
 #[tokio::test]
+async fn a_claim_that_is_full_in_bytes_locks_no_further() {
+    let database = TestDatabase::new().await;
+    let store = database.store().await;
+    let messages: Vec<_> = (1..=100).map(|due| of_size(due, 1000)).collect();
+    write(&store, &messages).await;
+    let budget = Budget { bytes: 2 * messages[0].size() + 1, ..ALL };
+    assert_eq!(store.schedule("a").await.unwrap().claim_due(100, budget).await.unwrap(), messages[..3]);
+    let were_locked = "SELECT FROM messages WHERE holder = 0 AND xmax::text <> '0'";
+    assert!(database.connect().await.execute(were_locked, &[]).await.unwrap() <= 1);
+}
+
+#[tokio::test]
 async fn a_newer_format_is_refused() {
     let database = TestDatabase::new().await;
     database.store().await.close().await.unwrap();
