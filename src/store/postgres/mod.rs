@@ -47,10 +47,13 @@ use crate::status::{Backlog, Check, Metrics};
 
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Reads no minute after the bins. In the place of those it has the total.
 const HISTOGRAM: &str = "
-    SELECT CASE WHEN minute < $2 THEN 0 ELSE least((minute - $2) / $3, $4) + 1 END AS bin, sum(pending)::bigint AS count
+    SELECT CASE WHEN minute < $2 THEN 0 ELSE (minute - $2) / $3 + 1 END AS bin, sum(pending)::bigint AS count
     FROM (SELECT * FROM counts WHERE minute >= 0 UNION ALL SELECT * FROM count_changes) AS parts
-    WHERE $1::bytea IS NULL OR vhost = $1 GROUP BY 1";
+    WHERE minute < $2 + $3 * $4::bigint AND ($1::bytea IS NULL OR vhost = $1) GROUP BY 1
+    UNION ALL
+    SELECT $4 + 1, coalesce(sum(pending), 0)::bigint FROM backlogs WHERE $1 IS NULL OR vhost = $1";
 const SET_PAUSED: &str = "
     INSERT INTO vhosts (name, paused) VALUES ($1, $3)
     ON CONFLICT (name) DO UPDATE SET paused = array_remove(vhosts.paused, $2) || $3 RETURNING paused";
@@ -145,6 +148,7 @@ impl Store for PostgresStore {
         for row in self.database.read(HISTOGRAM, &[&vhost.map(str::as_bytes), &first, &each, &count]).await? {
             counts[rows::count(&row, "bin")? as usize] = rows::count(&row, "count")?;
         }
+        counts[bins.count + 1] = counts[bins.count + 1].saturating_sub(counts[..=bins.count].iter().sum());
         Ok(counts)
     }
 

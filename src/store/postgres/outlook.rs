@@ -100,8 +100,8 @@ impl Outlooks {
         self.served().get(vhost).cloned()
     }
 
-    pub fn all(&self) -> Vec<Arc<Outlook>> {
-        self.served().values().cloned().collect()
+    pub fn all(&self) -> BTreeMap<String, Arc<Outlook>> {
+        self.served().clone()
     }
 
     pub fn forget(&self, vhost: &str) {

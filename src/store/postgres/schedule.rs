@@ -164,9 +164,9 @@ impl Schedule for SharedSchedule {
         self.flush().await?;
         let mut session = self.database.session(&self.database.quick).await;
         let (term, connection) = session.connect().await?;
-        let sidings = term.run(survey::sidings(&connection, &self.outlook.vhost)).await?;
+        let sidings = term.run(survey::sidings(&connection, &[&self.outlook.vhost])).await?;
         session.keep(&term, connection);
-        Ok(sidings)
+        Ok(sidings.into_values().flatten().collect())
     }
 
     fn take_found_sidings(&self) -> Vec<(Siding, Millis)> {

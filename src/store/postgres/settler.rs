@@ -96,7 +96,7 @@ async fn run(
             outlooks.expect(&put_back);
         }
         if unsettled.fetch_sub(weight(&batch.0), Ordering::Release) >= MAX_UNSETTLED {
-            outlooks.all().iter().for_each(|outlook| outlook.changed.notify_one());
+            outlooks.all().values().for_each(|outlook| outlook.changed.notify_one());
         }
         if flushes.is_empty() {
             tokio::time::sleep(GATHER).await;

@@ -3,7 +3,7 @@
 //! A message is released on time without it, by the sidecar that stored it. `NOTIFY` would be sooner, but makes
 //! every commit in the database wait its turn.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,10 +28,10 @@ const VHOSTS: &str = "
 /// One step through the index for each siding, however much waits in it.
 const SIDINGS: &str = "
     WITH RECURSIVE found AS (
-        SELECT ''::bytea AS siding, 0::bigint AS due
+        SELECT unnest($1::bytea[]) AS name, ''::bytea AS siding, 0::bigint AS due
         UNION ALL
-        SELECT next.* FROM found, LATERAL (
-            SELECT siding, due FROM messages WHERE vhost = $1 AND siding > found.siding AND holder = 0
+        SELECT name, next.* FROM found, LATERAL (
+            SELECT siding, due FROM messages WHERE vhost = name AND siding > found.siding AND holder = 0
             ORDER BY siding, due LIMIT 1
         ) AS next
     )
@@ -75,14 +75,14 @@ async fn survey(
 ) -> Result<()> {
     lease::reap(database, connection, term).await?;
     let served = outlooks.all();
-    for outlook in &served {
+    for outlook in served.values() {
         register(connection, term, outlook).await?;
         outlook.known().since_survey = Position::LAST;
     }
     let mut vhosts = BTreeSet::new();
     for row in connection.query(VHOSTS, &[]).await? {
         let vhost = rows::name(&row, "name")?;
-        if let Some(outlook) = served.iter().find(|outlook| outlook.vhost == vhost) {
+        if let Some(outlook) = served.get(&vhost) {
             let is_empty = row.try_get::<_, Option<i64>>("due")?.is_none();
             let first = if is_empty { Position::LAST } else { rows::position(&row)? };
             let paused = Arc::new(rows::names(&row, "paused")?.collect());
@@ -90,13 +90,13 @@ async fn survey(
         }
         vhosts.insert(vhost);
     }
-    vhosts.extend(outlooks.all().iter().map(|outlook| outlook.vhost.clone()));
+    vhosts.extend(outlooks.all().into_keys());
     outlooks.vhosts.send_if_modified(|known| std::mem::replace(known, vhosts) != *known);
 
     if is_thorough {
-        for outlook in &served {
-            let found = sidings(connection, &outlook.vhost).await?;
-            outlook.learn(|known| known.sidings = found);
+        let mut found = sidings(connection, &Vec::from_iter(served.keys().map(String::as_str))).await?;
+        for (vhost, outlook) in &served {
+            outlook.learn(|known| known.sidings = found.remove(vhost).unwrap_or_default());
         }
         connection.execute(FOLD, &[]).await?;
         database.metrics.store_bytes.set(connection.query_one(SIZE, &[]).await?.try_get(0)?);
@@ -113,7 +113,13 @@ async fn register(connection: &Connection, term: &Term, outlook: &Outlook) -> Re
     Ok(())
 }
 
-pub async fn sidings(connection: &Connection, vhost: &str) -> Result<Vec<(Siding, Millis)>> {
-    let found = connection.query(SIDINGS, &[&vhost.as_bytes()]).await?;
-    found.iter().map(|row| Ok((rows::decode_siding(row.try_get("siding")?)?, rows::count(row, "due")?))).collect()
+/// The sidings of these vhosts, each with its earliest due time.
+pub async fn sidings(connection: &Connection, vhosts: &[&str]) -> Result<HashMap<String, Vec<(Siding, Millis)>>> {
+    let (vhosts, mut found) =
+        (Vec::from_iter(vhosts.iter().map(|vhost| vhost.as_bytes())), HashMap::<_, Vec<_>>::new());
+    for row in connection.query(SIDINGS, &[&vhosts]).await? {
+        let siding = (rows::decode_siding(row.try_get("siding")?)?, rows::count(&row, "due")?);
+        found.entry(rows::name(&row, "name")?).or_default().push(siding);
+    }
+    Ok(found)
 }

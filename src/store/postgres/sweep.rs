@@ -33,9 +33,13 @@ macro_rules! page {
         )
     };
 }
-/// Merges the runs of the index: one for each vhost, place and holder.
+/// Merges the runs of the index: one for each vhost, place and holder. The counts rule out the vhosts that lack the
+/// exchange, which every page would otherwise read to their end.
 const BY_DUE: &str = page!(
-    "(SELECT name FROM vhosts WHERE $7::bytea IS NULL OR name = $7) AS served, unnest($8::smallint[]) AS wanted,
+    "(SELECT name FROM vhosts WHERE ($7::bytea IS NULL OR name = $7) AND ($3::bytea IS NULL
+            OR (SELECT true FROM counts WHERE minute = -1 AND vhost = name AND exchange = $3)
+            OR name = ANY (ARRAY(SELECT DISTINCT vhost FROM count_changes WHERE exchange = $3))) OFFSET 0
+        ) AS served, unnest($8::smallint[]) AS wanted,
         (SELECT 0::bigint AS lease UNION ALL SELECT id FROM leases) AS holders, LATERAL (
             SELECT * FROM messages
             WHERE vhost = name AND place = wanted AND holder = lease AND (due, id) >= ($5, $6) AND due <= $9",

@@ -359,6 +359,9 @@ async fn counts_stay_right_when_they_are_folded_and_every_message_is_accounted_f
     assert_eq!(store.backlogs().await.unwrap(), [backlog]);
     let bins = Bins { first_minute: 0, minutes_each: 1, count: 2 };
     assert_eq!(store.histogram(None, bins).await.unwrap(), [0, 0, 2, 0]);
+    assert_eq!(store.histogram(None, Bins { count: 1, ..bins }).await.unwrap(), [0, 0, 2]);
+    let by_exchange = Selector { exchange: Some("x".into()), ..Selector::default() };
+    assert_eq!(store.edit(&by_exchange, Edit::Count).await.unwrap(), 2);
     let series = store.database.metrics.exchange("a", "x");
     assert_eq!([series.accepted.get(), series.cancelled.get(), series.dropped.get()], [5, 2, 1]);
 }
