@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::error::Error;
 use std::future::poll_fn;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio_postgres::error::SqlState;
@@ -18,6 +19,8 @@ use crate::store::{Result, StoreError};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// In bytes a second.
 const SLOWEST_LINK: usize = 256 << 10;
+/// The driver's buffers never shrink, so a connection that has carried this much in one piece is not used again.
+const OVERSIZE: usize = 8 << 20;
 
 /// The tables swing between empty and huge faster than their statistics follow, so the planner is left only the
 /// index scans that each statement was written for. The timeouts end the server's side of abandoned work.
@@ -46,6 +49,7 @@ pub enum Commits {
 pub struct Connection {
     client: Client,
     statements: Mutex<HashMap<&'static str, Statement>>,
+    is_stretched: AtomicBool,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -65,7 +69,12 @@ impl Connection {
                     }
                 }
             });
-            let connection = Self { client, statements: Mutex::default(), _driver: AbortOnDropHandle::new(driver) };
+            let connection = Self {
+                client,
+                statements: Mutex::default(),
+                is_stretched: false.into(),
+                _driver: AbortOnDropHandle::new(driver),
+            };
             connection.client.batch_execute(&format!("{SETTINGS}; {}", commits.setting())).await?;
             Ok(connection)
         };
@@ -81,6 +90,15 @@ impl Connection {
         self.client.is_closed()
     }
 
+    pub fn is_stretched(&self) -> bool {
+        self.is_stretched.load(Ordering::Relaxed)
+    }
+
+    /// Takes note of the size of a statement or a row.
+    pub fn carry(&self, bytes: usize) {
+        self.is_stretched.fetch_or(bytes >= OVERSIZE, Ordering::Relaxed);
+    }
+
     async fn prepared(&self, sql: &'static str) -> Result<Statement> {
         let statements = || self.statements.lock().expect("no holder panics");
         if let Some(statement) = statements().get(sql) {
@@ -93,6 +111,7 @@ impl Connection {
 
     /// To the server a transaction is idle until a statement has arrived whole, so a large one needs more time.
     pub async fn make_way_for(&self, bytes: usize) -> Result<()> {
+        self.carry(bytes);
         if bytes < 4 * SLOWEST_LINK {
             return Ok(());
         }
@@ -109,7 +128,9 @@ impl Connection {
     }
 
     pub async fn query(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
-        Ok(self.client.query(&self.prepared(sql).await?, parameters).await?)
+        let rows = self.client.query(&self.prepared(sql).await?, parameters).await?;
+        self.carry(rows.iter().map(Row::raw_size_bytes).max().unwrap_or(0));
+        Ok(rows)
     }
 
     pub async fn query_one(&self, sql: &'static str, parameters: Parameters<'_>) -> Result<Row> {

@@ -191,7 +191,7 @@ impl Session<'_> {
     }
 
     pub fn keep(&mut self, term: &Term, connection: Connection) {
-        self.state.connection = Some((term.lease, connection));
+        self.state.connection = (!connection.is_stretched()).then_some((term.lease, connection));
     }
 
     /// `answer` is set for as long as the change may have been made.

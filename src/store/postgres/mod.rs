@@ -27,7 +27,7 @@ use async_trait::async_trait;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio_postgres::Row;
 
@@ -62,7 +62,9 @@ const SET_NOTE: &str = "INSERT INTO notes VALUES ($1, $2) ON CONFLICT (name) DO 
 pub struct PostgresStore {
     database: Arc<Database>,
     outlooks: Arc<Outlooks>,
-    writes: mpsc::Sender<Write>,
+    writes: mpsc::Sender<(Write, OwnedSemaphorePermit)>,
+    /// The bytes that the queue of writes has room for.
+    room: Arc<Semaphore>,
     settler: Settler,
     last_backlogs: Mutex<Vec<Backlog>>,
     tasks: Mutex<JoinSet<()>>,
@@ -81,7 +83,16 @@ impl PostgresStore {
         tasks.spawn(writer::run(database.clone(), outlooks.clone(), queue));
         tasks.spawn(survey::run(database.clone(), outlooks.clone()));
         tasks.spawn(settling);
-        Ok(Self { database, outlooks, writes, settler, last_backlogs: Mutex::default(), tasks: Mutex::new(tasks) })
+        let room = Arc::new(Semaphore::new(writer::QUEUE_BYTES));
+        Ok(Self {
+            database,
+            outlooks,
+            writes,
+            room,
+            settler,
+            last_backlogs: Mutex::default(),
+            tasks: Mutex::new(tasks),
+        })
     }
 
     async fn unblocked(&self) -> Result<()> {
@@ -94,7 +105,9 @@ impl Store for PostgresStore {
     async fn write(&self, operations: Vec<Operation>) -> Result<()> {
         let (lapses, (done, written)) = (self.database.lapses.load(Ordering::Relaxed), oneshot::channel());
         self.unblocked().await?;
-        self.writes.send(Write { operations, lapses, done }).await.map_err(|_| StoreError::Closed)?;
+        let bytes = operations.iter().map(|operation| operation.message.size()).sum::<usize>().min(writer::QUEUE_BYTES);
+        let room = self.room.clone().acquire_many_owned(bytes as u32).await.map_err(|_| StoreError::Closed)?;
+        self.writes.send((Write { operations, lapses, done }, room)).await.map_err(|_| StoreError::Closed)?;
         written.await.map_err(|_| StoreError::Closed)?
     }
 

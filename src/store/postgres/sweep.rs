@@ -114,6 +114,7 @@ impl<'a> Sweep<'a> {
         let (mut page, mut seen, mut last) = (pin!(self.rows(connection, from, limit, body_limit).await?), 0, from);
         while let Some(row) = page.try_next().await? {
             (seen, last) = (seen + 1, rows::position(&row)?);
+            connection.carry(row.raw_size_bytes());
             let damaged;
             let fields = match Fields::read(row.try_get("record")?) {
                 Ok(fields) => Fields { id: last.id, ..fields },

@@ -236,6 +236,29 @@ async fn a_large_message_gets_through_a_slow_link() {
 }
 
 #[tokio::test]
+async fn writes_whose_callers_have_gone_queue_up_only_to_a_size() {
+    let store = TestDatabase::new().await.store().await;
+    // The writer gets no turn meanwhile, as when it is in a long commit.
+    for due in 1..=5 {
+        assert!(store.write(vec![of_size(due, writer::QUEUE_BYTES / 3).into()]).now_or_never().is_none());
+    }
+    assert_eq!(store.writes.max_capacity() - store.writes.capacity(), 2);
+}
+
+#[tokio::test]
+async fn a_connection_that_has_carried_a_huge_message_is_replaced() {
+    let store = TestDatabase::new().await.store().await;
+    let backend = async || store.database.set("SELECT pg_backend_pid()", &[]).await.unwrap()[0].get::<_, i32>(0);
+    let first = backend().await;
+    store.import(vec![message(1, None)]).await.unwrap();
+    assert_eq!(backend().await, first);
+    store.import(vec![of_size(2, 8 << 20)]).await.unwrap();
+    let second = backend().await;
+    assert_eq!(stored(&store).await.len(), 2);
+    assert!(second != first && backend().await != second);
+}
+
+#[tokio::test]
 async fn a_message_that_is_written_twice_is_stored_once() {
     let store = TestDatabase::new().await.store().await;
     let messages = [message(1, None), message(2, Some(b"key"))];

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, try_join};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::connection::Connection;
 use super::database::{Change, Database, RETRY_PAUSE, Term};
@@ -19,6 +19,8 @@ use crate::status::Metrics;
 use crate::store::{Budget, Result, StoreError};
 
 pub const QUEUE: usize = 256;
+/// A write stays queued after its caller has gone, and with it the caller's own limit. A larger one takes all of this.
+pub const QUEUE_BYTES: usize = 16 << 20;
 const GROUP: Budget = Budget { messages: 8192, bytes: 2 << 20 };
 const SLOW_COMMIT: Duration = Duration::from_secs(5);
 
@@ -52,12 +54,16 @@ impl Write {
     }
 }
 
-pub async fn run(database: Arc<Database>, outlooks: Arc<Outlooks>, mut queue: mpsc::Receiver<Write>) {
+pub async fn run(
+    database: Arc<Database>,
+    outlooks: Arc<Outlooks>,
+    mut queue: mpsc::Receiver<(Write, OwnedSemaphorePermit)>,
+) {
     let mut patience = Patience::LEAST;
     while let Some(first) = queue.recv().await {
         let mut group = Group { database: &database, writes: Vec::new(), is_retry: false };
         let (mut budget, mut next) = (GROUP, Some(first));
-        while let Some(write) = next {
+        while let Some((write, _room)) = next {
             write.operations.iter().for_each(|operation| budget.spend(operation.message.size()));
             group.writes.push(write);
             next = if budget.is_spent() { None } else { queue.try_recv().ok() };
