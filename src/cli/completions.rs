@@ -1,11 +1,9 @@
 //! `holdover completions`.
 
-use std::io::{self, Write};
-
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
-use super::{Cli, Failure};
+use super::{Cli, Failure, output};
 
 #[derive(Args)]
 pub struct Flags {
@@ -16,5 +14,5 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     // Into a buffer, since the generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(flags.shell, &mut Cli::command(), "holdover", &mut script);
-    io::stdout().write_all(&script).map_err(Failure::other)
+    output::write(&script)
 }

@@ -1,11 +1,10 @@
 //! `holdover migrate`: from the plugin's exchanges to plain ones with a front.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::Failure;
+use super::{Failure, output};
 use crate::amqp::management::Management;
 use crate::config::{BrokerFlags, ManagementFlags};
 use crate::migrate::{Conversion, MigrateError, Scope, file, live};
@@ -66,7 +65,7 @@ fn rewrite(flags: &Flags, path: &Path, scope: &Scope) -> Result<(), Failure> {
     match &flags.into {
         _ if flags.dry_run => {}
         Some(into) => file::write(into, &rewritten.text, path).map_err(Failure::other)?,
-        None => std::io::stdout().write_all(rewritten.text.as_bytes()).map_err(Failure::other)?,
+        None => output::write(rewritten.text.as_bytes())?,
     }
     rewritten.conversions.iter().for_each(|conversion| report(flags, conversion));
     sum_up(flags, rewritten.conversions.len());

@@ -4,6 +4,7 @@ mod admin;
 mod completions;
 mod doctor;
 mod migrate;
+mod output;
 mod publish;
 mod run;
 

@@ -1,7 +1,7 @@
 //! What the checks have found.
 
 use std::borrow::Cow;
-use std::fmt::{self, Display};
+use std::fmt::Display;
 
 use serde::Serialize;
 
@@ -67,19 +67,6 @@ impl<'a> Check<'a> {
     }
 }
 
-impl Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let level = format!("{:?}", self.level).to_uppercase();
-        write!(f, "{level:<4}  {:<12}  {}", self.check, printable(&self.text))?;
-        self.fix.iter().try_for_each(|fix| write!(f, "\n{:20}fix: {}", "", printable(fix)))
-    }
-}
-
-/// Users' names must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.chars().map(|char| if char.is_control() { char.escape_debug().to_string() } else { char.into() }).collect()
-}
-
 /// A name as one word of a shell command.
 pub fn word(name: &str) -> Cow<'_, str> {
     shlex::Quoter::new().allow_nul(true).quote(name).unwrap_or_default()
@@ -90,8 +77,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_stays_text_on_a_terminal_and_in_a_command() {
-        assert_eq!(printable("a\u{1b}[2J\n延迟"), r"a\u{1b}[2J\n延迟");
+    fn a_name_stays_text_in_a_command() {
         assert_eq!(shlex::split(&word("a b'; $(c)")).unwrap(), ["a b'; $(c)"]);
     }
 }

@@ -153,3 +153,12 @@ async fn help_shows_no_password_from_the_environment() {
         assert!(!exit.output.contains(&vhost.password));
     }
 }
+
+#[test]
+fn a_closed_standard_output_ends_a_command_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = sandbox::command(env!("CARGO_BIN_EXE_holdover"));
+    let ended = command.args(["completions", "bash"]).stdout(writer).output().unwrap();
+    assert_eq!((ended.status.code(), &ended.stderr[..]), (Some(141), &b""[..]));
+}

@@ -8,12 +8,12 @@ use tokio::io::{AsyncBufRead, BufReader};
 
 use super::client::Client;
 use super::numbering::{Ending, Numbering, Reading};
-use super::output::{self, Output, Unit, messages};
 use super::selection::{Query, Selection};
 use super::sidecars::Sidecars;
 use crate::admin::api::model::Imported;
 use crate::admin::backup;
 use crate::cli::Failure;
+use crate::cli::output::{self, Output, Unit, messages};
 
 /// A backup is sent in parts of whole lines, so that a slow source never leaves a request waiting.
 const PART_SIZE: usize = 4 << 20;
@@ -116,7 +116,7 @@ fn judge(ending: Ending) -> Result<(), Failure> {
             )));
         }
     };
-    output::warn([&doubt.to_owned()]);
+    output::warn([doubt]);
     Ok(())
 }
 

@@ -11,11 +11,11 @@ use reqwest::Method;
 use serde_json::json;
 
 use super::client::Client;
-use super::output::{self, Output, Unit, messages};
 use super::selection::{NAMING_FLAGS, Query, Selection};
 use super::sidecars::Sidecars;
 use crate::admin::api::Change;
 use crate::admin::api::model::{Outcome, Pause, Stats};
+use crate::cli::output::{self, Output, Unit, messages};
 use crate::cli::{Exit, Failure};
 use crate::store::State;
 

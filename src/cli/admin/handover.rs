@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::backup::next_part;
 use super::client::Client;
-use super::output::{self, Output, Unit, messages};
 use super::selection::Query;
 use super::sidecars::Sidecars;
 use crate::admin::api::model::{Imported, Outcome, OwnerRole, Standing};
 use crate::cli::Failure;
+use crate::cli::output::{self, Output, Unit, messages};
 
 const KEYED: &str = "/handover/keyed";
 

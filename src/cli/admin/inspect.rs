@@ -8,11 +8,11 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use super::output::{self, Output, readable, safe};
 use super::selection::{NAMING_FLAGS, Query, Selection};
 use super::sidecars::Sidecars;
 use crate::admin::api::MAX_PAGE;
 use crate::admin::api::model::{Counts, Exchange, MessageView, Page, ParkedView};
+use crate::cli::output::{self, Output, readable, safe};
 use crate::cli::{Exit, Failure};
 use crate::clock::Millis;
 
@@ -52,9 +52,7 @@ pub fn stats(sidecars: &Sidecars, format: Output) -> Result<(), Failure> {
         return output::json([stats]);
     }
     for sidecar in answered() {
-        output::warn(&Vec::from_iter(
-            sidecar.problems.iter().map(|problem| format!("{}: {problem}", sidecar.instance)),
-        ));
+        output::warn(sidecar.problems.iter().map(|problem| format!("{}: {problem}", sidecar.instance)));
     }
     let row = |vhost: &str, exchange: &str, counts: Counts, paused| {
         let (size, release) = (ByteSize(counts.pending_bytes).to_string(), if paused { "paused" } else { "" });

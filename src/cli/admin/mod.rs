@@ -6,16 +6,15 @@ mod client;
 mod handover;
 mod inspect;
 mod numbering;
-mod output;
 mod selection;
 mod sidecars;
 
 use clap::{Args, Subcommand};
 
-use self::output::Output;
 use self::selection::{Query, Reason, Selection, State};
 use self::sidecars::{Sidecars, TargetFlags};
 use super::Failure;
+use super::output::Output;
 use crate::admin::api::Change;
 
 #[derive(Subcommand)]

@@ -12,10 +12,10 @@ use serde::de::DeserializeOwned;
 use url::Url;
 
 use super::client::{Client, RequestError};
-use super::output::Output;
 use super::selection::Query;
 use crate::admin::TokenFlags;
 use crate::admin::api::model::Stats;
+use crate::cli::output::Output;
 use crate::cli::{Exit, Failure};
 use crate::config::{DEFAULT_DATA_DIR, DEFAULT_HTTP_LISTEN};
 

@@ -9,8 +9,8 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use unicode_width::UnicodeWidthStr;
 
+use super::{Exit, Failure};
 use crate::admin::Text;
-use crate::cli::{Exit, Failure};
 use crate::clock::Millis;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -42,8 +42,8 @@ pub fn json<T: Serialize>(values: impl IntoIterator<Item = T>) -> Result<(), Fai
     write(&lines)
 }
 
-pub fn warn<'a>(warnings: impl IntoIterator<Item = &'a String>) {
-    warnings.into_iter().for_each(|warning| eprintln!("warning: {}", safe(warning)));
+pub fn warn(warnings: impl IntoIterator<Item: AsRef<str>>) {
+    warnings.into_iter().for_each(|warning| eprintln!("warning: {}", safe(warning.as_ref())));
 }
 
 /// Escapes the characters that would move the cursor or turn the text around.
