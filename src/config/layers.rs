@@ -47,8 +47,7 @@ pub fn layer(
     let run_flags =
         || root.find_subcommand("run").into_iter().flat_map(Command::get_arguments).map(|flag| flag.get_id().as_str());
     let is_setting = |name: &str| CLIENT_SETTINGS.contains(&name) || run_flags().any(|flag| flag == name);
-    let variable =
-        |name: &str| environment(&format!("HOLDOVER_{}", name.to_uppercase())).filter(|value| !value.is_empty());
+    let variable = |name: &str| environment(&variable_name(name)).filter(|value| !value.is_empty());
 
     let path = matches.get_one::<PathBuf>("config").cloned().or_else(|| variable("config").map(Into::into));
     let mut tables = path.as_deref().map(|path| read(path, is_setting)).transpose()?.unwrap_or_default();
@@ -60,28 +59,14 @@ pub fn layer(
             continue;
         }
         let is_list = matches!(flag.get_action(), ArgAction::Append);
-        let (values, source) = match (variable(name), tables.flags.remove(name).zip(path.as_ref())) {
-            (Some(text), _) => {
-                let values =
-                    if is_list { text.split(',').map(|item| item.trim().into()).collect() } else { vec![text] };
-                (values, format!("HOLDOVER_{}", name.to_uppercase()))
-            }
-            (None, Some((value, path))) => {
-                let setting = format!("{name} in {}", path.display());
-                let problem =
-                    if is_list { "expected a string, or a list of strings" } else { "expected a single value" }.into();
-                (
-                    texts(value, is_list).ok_or_else(|| ConfigError::Invalid { setting: setting.clone(), problem })?,
-                    setting,
-                )
-            }
+        let (source, values) = match (variable(name), tables.flags.remove(name).zip(path.as_ref())) {
+            (Some(text), _) => (variable_name(name), Ok(split(text, is_list))),
+            (None, Some((value, path))) => (format!("{name} in {}", path.display()), texts(value, is_list)),
             (None, None) => continue,
         };
-        for value in values {
-            further.push(
-                as_argument(flag, &value)
-                    .map_err(|problem| ConfigError::Invalid { setting: source.clone(), problem })?,
-            );
+        let invalid = |problem| ConfigError::Invalid { setting: source.clone(), problem };
+        for value in values.map_err(invalid)? {
+            further.push(as_argument(flag, &value).map_err(invalid)?);
         }
     }
     let end = arguments.iter().position(|argument| argument == "--").unwrap_or(arguments.len());
@@ -106,12 +91,26 @@ fn read(path: &Path, is_setting: impl Fn(&str) -> bool) -> Result<Tables, Config
     }
 }
 
-fn texts(value: toml::Value, is_list: bool) -> Option<Vec<String>> {
+fn variable_name(setting: &str) -> String {
+    format!("HOLDOVER_{}", setting.to_uppercase())
+}
+
+/// The values of a variable.
+fn split(text: String, is_list: bool) -> Vec<String> {
+    if is_list { text.split(',').map(|item| item.trim().into()).collect() } else { vec![text] }
+}
+
+/// The values of a key of the file.
+fn texts(value: toml::Value, is_list: bool) -> Result<Vec<String>, String> {
+    let expected = if is_list { "expected a string, or a list of strings" } else { "expected a single value" };
+    let text = |value| match value {
+        toml::Value::String(text) => Ok(text),
+        toml::Value::Array(_) | toml::Value::Table(_) => Err(expected.to_owned()),
+        other => Ok(other.to_string()),
+    };
     match value {
-        toml::Value::String(text) => Some(vec![text]),
-        toml::Value::Array(items) if is_list => items.into_iter().map(|item| texts(item, false)?.pop()).collect(),
-        toml::Value::Array(_) | toml::Value::Table(_) => None,
-        other => Some(vec![other.to_string()]),
+        toml::Value::Array(items) if is_list => items.into_iter().map(text).collect(),
+        single => Ok(vec![text(single)?]),
     }
 }
 

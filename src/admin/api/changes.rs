@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use futures_util::future::OptionFuture;
 
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 use super::model::{Outcome, Pause};
 use super::parameters::{APPROVE, DRY_RUN, TO};
 use super::query::{Query, names_messages};
@@ -51,8 +51,6 @@ impl Change {
         }
     }
 }
-
-type Result<T> = std::result::Result<T, ApiError>;
 
 pub async fn change(State(api): State<Arc<Api>>, query: Query, change: Change) -> Result<Json<Outcome>> {
     let now = api.context.clock.now();
@@ -143,7 +141,7 @@ pub async fn pause<const PAUSED: bool>(State(api): State<Arc<Api>>, query: Query
     let exchange = selector.exchange.unwrap_or_default();
     // A mistyped vhost would be served, and complained of, from then on.
     if api.entrances.get(&vhost).is_none() && !api.store().vhosts().borrow().contains(&vhost) {
-        return Err(ApiError::NotFound(format!("this sidecar does not serve the vhost {vhost:?}")));
+        return Err(ApiError::NotServed(vhost));
     }
     api.store().set_paused(&vhost, &exchange, PAUSED).await?;
     let exchange = names::spelling(&exchange).to_owned();

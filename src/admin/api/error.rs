@@ -8,6 +8,8 @@ use super::model::Problem;
 use crate::admin::backup::BadLine;
 use crate::store::StoreError;
 
+pub type Result<T> = std::result::Result<T, ApiError>;
+
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
     #[error("{0}")]
@@ -18,6 +20,8 @@ pub enum ApiError {
     Unauthorized,
     #[error("{0}")]
     NotFound(String),
+    #[error("this sidecar does not serve the vhost {0:?}")]
+    NotServed(String),
     #[error("this endpoint takes another method; see the Allow header")]
     WrongMethod,
     #[error("the keys of vhost {vhost:?} are kept by the sidecar {owner:?}; ask that one")]
@@ -38,7 +42,7 @@ impl IntoResponse for ApiError {
             Self::BadRequest(_) => (StatusCode::BAD_REQUEST, "bad_request"),
             Self::BadLine { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "bad_line"),
             Self::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized"),
-            Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Self::NotFound(_) | Self::NotServed(_) => (StatusCode::NOT_FOUND, "not_found"),
             Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "wrong_method"),
             Self::NotOwner { .. } => (StatusCode::CONFLICT, "not_owner"),
             Self::Busy(_) => (StatusCode::TOO_MANY_REQUESTS, "busy"),

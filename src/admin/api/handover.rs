@@ -13,7 +13,7 @@ use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::Api;
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 use super::model::{Outcome, OwnerRole, Standing};
 use super::parameters::VHOST;
 use super::query::Query;
@@ -22,8 +22,6 @@ use crate::intake::Entrance;
 use crate::message::{Message, Position};
 use crate::store::{self, Edit, Selector};
 use crate::topology::{Ownership, Role};
-
-type Result<T> = std::result::Result<T, ApiError>;
 
 #[derive(Clone, Copy)]
 pub enum Step {
@@ -103,8 +101,7 @@ async fn entrance(api: &Api, query: &Query) -> Result<Arc<Entrance>> {
         return Err(ApiError::BadRequest("sidecars that share a store have no owner, and need no handover".into()));
     }
     let vhost = query.text(&VHOST)?.unwrap_or_else(|| api.context.broker.default_vhost().into());
-    let entrance = api.entrance_for_keys(&vhost).await;
-    entrance.ok_or_else(|| ApiError::NotFound(format!("this sidecar does not serve the vhost {vhost:?}")))
+    api.entrance_for_keys(&vhost).await.ok_or(ApiError::NotServed(vhost))
 }
 
 /// Only a sidecar that has lost the keys gives them up, so that none gives them to itself.

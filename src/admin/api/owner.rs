@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 use super::{Api, settle};
 use crate::amqp::Control;
 use crate::intake::Entrance;
@@ -27,7 +27,7 @@ impl Api {
     }
 
     /// To be called before saying that a named message is not there: of one with a key, only the owner can say so.
-    pub(super) async fn confirm_absence(&self, selector: &Selector) -> Result<(), ApiError> {
+    pub(super) async fn confirm_absence(&self, selector: &Selector) -> Result<()> {
         let vhost = selector.vhost.as_deref().unwrap_or(self.context.broker.default_vhost());
         let Some(entrance) = self.entrance_for_keys(vhost).await else { return Ok(()) };
         let ownership = Ownership::new(&self.context, &entrance.topology);
@@ -42,7 +42,7 @@ impl Api {
     }
 
     /// Claims the vhosts of the keyed messages that are about to be imported. Warns if another sidecar has one.
-    pub(super) async fn claim_keys(&self, messages: &[Message]) -> Result<Option<String>, ApiError> {
+    pub(super) async fn claim_keys(&self, messages: &[Message]) -> Result<Option<String>> {
         let keyed = messages.iter().filter(|message| message.has_key());
         let mut warning = None;
         for vhost in keyed.map(|message| message.fields().vhost).collect::<BTreeSet<_>>() {

@@ -9,7 +9,7 @@ use axum::http::request::Parts;
 use percent_encoding::percent_decode_str;
 
 use super::endpoints::Input;
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 use super::parameters::*;
 use crate::clock::{Millis, Now};
 use crate::codec::SHORT_MAX;
@@ -20,8 +20,6 @@ use crate::topology::names;
 
 /// In 2001. A smaller number is more likely a delay, or seconds.
 const EARLIEST_EPOCH_MILLIS: Millis = 1_000_000_000_000;
-
-type Result<T> = std::result::Result<T, ApiError>;
 
 /// Values are bytes, since keys and properties need not be text.
 pub struct Query(BTreeMap<&'static str, Vec<u8>>);

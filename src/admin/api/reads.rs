@@ -7,7 +7,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use bytes::Bytes;
 
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 use super::model::{Counts, Exchange, Histogram, MessageView, Page, Sidecar, Stats};
 use super::parameters::{AFTER, BINS, FROM, LIMIT, MINUTES, VHOST};
 use super::query::{Query, names_messages};
@@ -25,7 +25,6 @@ const SHOWN_BODY: usize = 64 << 10;
 const PAGE_PART: usize = 32;
 const PAGE_BYTES: usize = 512 << 10;
 
-type Result<T> = std::result::Result<T, ApiError>;
 type IdInPath = std::result::Result<Path<String>, PathRejection>;
 
 pub async fn stats(State(api): State<Arc<Api>>, query: Query) -> Result<Json<Stats>> {

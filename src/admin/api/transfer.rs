@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufRead, AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::error::ApiError;
+use super::error::{ApiError, Result};
 use super::model::Imported;
 use super::parameters::{END_LINE, FIRST_LINE, ONLY_VHOST};
 use super::query::Query;
@@ -31,8 +31,6 @@ const EXPORT_CHUNK: usize = 64 << 10;
 const IMPORT_BATCH: Budget = Budget { messages: 1024, bytes: 512 << 10 };
 /// After a failure this much more is read: a client that is cut off while sending may miss the answer.
 const MAX_DRAINED: u64 = 16 << 20;
-
-type Result<T> = std::result::Result<T, ApiError>;
 
 /// A failure on the way breaks off the chunked body, so that a client cannot take a part for the whole.
 pub async fn export(State(api): State<Arc<Api>>, query: Query) -> Result<Response> {
