@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::tcp::{AsyncTcpStream, RustlsConnector};
 use lapin::types::FieldTable;
@@ -13,11 +14,14 @@ use crate::codec::clip;
 
 /// A cluster without a majority leaves requests unanswered.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Control {
     connection: Connection,
     /// Requests take turns, since a refusal closes the channel under any that run beside it.
     channel: Mutex<Option<Channel>>,
+    /// For [`Control::ask_about`]. Opened when first needed.
+    spare: Mutex<Option<Box<Control>>>,
 }
 
 impl Control {
@@ -53,7 +57,7 @@ impl Control {
                 _ => BrokerError::Unreachable { address: node.to_string(), source: std::io::Error::other(error) },
             })
         });
-        Ok(Self { connection: connection.await?, channel: Mutex::default() })
+        Ok(Self { connection: connection.await?, channel: Mutex::default(), spare: Mutex::default() })
     }
 
     pub fn is_connected(&self) -> bool {
@@ -97,11 +101,19 @@ impl Control {
 
     /// Says goodbye, if the broker is there to hear it.
     pub async fn close(&self) {
-        let _ = tokio::time::timeout(Duration::from_secs(2), self.connection.close(200, "".into())).await;
+        let spare = self.spare.try_lock().ok().and_then(|mut spare| spare.take());
+        let all = spare.as_deref().into_iter().chain([self]).map(|control| control.connection.close(200, "".into()));
+        let _ = tokio::time::timeout(CLOSE_TIMEOUT, join_all(all)).await;
     }
 
-    /// RabbitMQ 3 drops the connection when an error would quote a name beyond Latin-1. So a question about such a
-    /// name is asked on a connection that can be spared, whose loss gives `on_error`.
+    /// Whether any broker can refuse a request that has this name in it. RabbitMQ 3 drops the connection when an
+    /// error would quote a name beyond Latin-1.
+    pub fn is_quotable(name: &str) -> bool {
+        name.is_ascii()
+    }
+
+    /// Asks about a name that may not be [quotable](Control::is_quotable). If it is not, that is done on a connection
+    /// that can be spared, whose loss over the name gives `on_error`.
     pub async fn ask_about<T>(
         &self,
         broker: &Broker,
@@ -110,12 +122,16 @@ impl Control {
         on_error: T,
         ask: impl AsyncFnOnce(&Self) -> Result<T, BrokerError>,
     ) -> Result<T, BrokerError> {
-        if name.is_ascii() {
+        if Self::is_quotable(name) {
             return ask(self).await;
         }
-        let spare = Self::connect(broker, vhost, "lookup").await?;
+        let mut idle = self.spare.lock().await;
+        let spare = match idle.take() {
+            Some(spare) if spare.is_connected() => spare,
+            _ => Box::new(Self::connect(broker, vhost, "lookup").await?),
+        };
         let answer = ask(&spare).await;
-        spare.close().await;
+        *idle = answer.is_ok().then_some(spare);
         answer.or_else(|error| if error.has_code(Closed::INTERNAL_ERROR) { Ok(on_error) } else { Err(error) })
     }
 }

@@ -175,19 +175,10 @@ impl Topology {
         Ok(Some(Instant::now()))
     }
 
-    /// RabbitMQ 3 cannot word "not found" for a name that is not ASCII, and the connection does not survive its
-    /// attempt. So such a name is asked about on a connection that can be spared.
+    /// Whether an exchange exists, whatever its name.
     pub async fn exists(&self, broker: &Broker, control: &Control, exchange: &str) -> Result<bool, BrokerError> {
-        if exchange.is_ascii() {
-            return control.exchange_exists(exchange).await;
-        }
-        let spare = Control::connect(broker, &self.vhost, "probe").await?;
-        let found = spare.exchange_exists(exchange).await;
-        spare.close().await;
-        match found {
-            Err(BrokerError::Disconnected(_) | BrokerError::Client(_)) => Ok(false),
-            found => found,
-        }
+        let ask = async |control: &Control| control.exchange_exists(exchange).await;
+        control.ask_about(broker, &self.vhost, exchange, false, ask).await
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 
 use amq_protocol::protocol::{AMQPClass, exchange};
 use bytes::BufMut;
-use futures_util::future::OptionFuture;
 
 use super::channel::Phase;
 use super::connection::{Connection, End};
@@ -31,26 +30,27 @@ impl Connection {
             return Ok(Ok(false));
         };
         let asked_at = self.now.1;
-        // RabbitMQ 3 drops a connection that asks for a missing name that is not ASCII.
-        let question = front.is_ascii().then(|| Questions { exchanges: vec![front.clone()], probes: Vec::new() });
-        let delayed =
-            match OptionFuture::from(question.as_ref().map(|question| self.ask(question))).await.transpose()? {
-                Some(Ok(())) => Ok(true),
-                Some(Err(closed)) if closed.code == Closed::NOT_FOUND => Ok(false),
-                // Newer brokers let a user see only the exchanges that it has some permission on.
-                _ => {
-                    let context = self.port.context.clone();
-                    let look = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
-                        entrance.topology.exists(&context.broker, &control, &front).await
-                    };
-                    self.as_holdover("see whether an exchange is delayed", look).await?
-                }
-            };
+        let question = Questions { exchanges: vec![front.clone()], probes: Vec::new() };
+        let answer = if Control::is_quotable(&front) { Some(self.ask(&question).await?) } else { None };
+        let delayed = match answer {
+            Some(Ok(())) => Ok(true),
+            Some(Err(closed)) if closed.code == Closed::NOT_FOUND => Ok(false),
+            // Newer brokers let a user see only the exchanges that it has some permission on.
+            _ => self.front_exists(front).await?,
+        };
         self.port.hints.set(&self.terms.vhost, exchange, delayed == Ok(true));
         if delayed == Ok(false) {
             self.verdicts.set_plain(exchange, asked_at);
         }
         Ok(delayed)
+    }
+
+    async fn front_exists(&mut self, front: String) -> Result<Result<bool, Closed>, End> {
+        let context = self.port.context.clone();
+        let look = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
+            entrance.topology.exists(&context.broker, &control, &front).await
+        };
+        self.as_holdover("see whether an exchange is delayed", look).await
     }
 
     async fn as_holdover<T, F>(

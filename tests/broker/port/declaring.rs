@@ -97,3 +97,19 @@ async fn a_temporary_delay_exchange_bound_to_its_target_routes_by_cc_and_bcc_wit
     }
     assert_eq!(scene.holdover.metric(PARKED).await, 0.0);
 }
+
+#[tokio::test]
+async fn asking_about_a_name_that_is_not_ascii_does_not_take_a_connection_each_time() {
+    let vhost = Vhost::new().await;
+    let relay = Relay::to(vhost.ports.amqp).await;
+    let url = vhost.url_at(relay.port);
+    let PortScene { app, scene: _scene } =
+        PortScene::from(Scene::in_vhost(vhost, |settings| settings.set("amqp-url", &url)).await).await;
+    declare_delayed(&app.channel, "订单", "topic").await.unwrap();
+    let connections = relay.connections();
+    for _ in 0..20 {
+        declare_delayed(&app.channel, "订单", "topic").await.unwrap();
+    }
+    // RabbitMQ 3 has dropped the one on which the name was first found missing.
+    assert!(relay.connections() <= connections + 2, "{connections} became {}", relay.connections());
+}
