@@ -1,6 +1,6 @@
 //! Each served vhost's topology, ingress and adopted queues, started when first needed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use futures_util::future::{join_all, try_join_all};
@@ -12,7 +12,7 @@ use super::ingress::Ingress;
 use super::inlets::Inlets;
 use crate::context::{Context, TaskError};
 use crate::message::{Fields, Operation};
-use crate::topology::{Ownership, Plan, Topology};
+use crate::topology::{Ownership, Plan, Rounds, Topology};
 
 pub struct Entrance {
     pub topology: Topology,
@@ -48,7 +48,7 @@ impl Entrance {
     pub async fn barrier(&self, source: &Source) -> Result<(), TaskError> {
         match source {
             Source::Ingress => {
-                self.inlets.listed().await;
+                self.inlets.wait_until_listed().await;
                 self.ingress.barrier().await
             }
             Source::Adopted(queue) => {
@@ -74,10 +74,10 @@ impl Entrance {
 
     /// Like [`Ingress::relay`], and after what has flowed through a binding into the same exchange.
     pub async fn relay(&self, operations: Vec<Operation>) -> Result<(), TaskError> {
-        for exchange in self.inlets.listed().await {
-            if operations.iter().any(|one| one.message.fields().exchange == exchange) {
-                self.inlets.barrier(&self.ingress, &exchange).await?;
-            }
+        self.inlets.wait_until_listed().await;
+        let exchanges: BTreeSet<_> = operations.iter().map(|one| one.message.fields().exchange).collect();
+        for exchange in exchanges.into_iter().filter(|exchange| self.inlets.has(exchange)) {
+            self.inlets.barrier(&self.ingress, exchange).await?;
         }
         self.ingress.relay(operations).await
     }
@@ -88,6 +88,7 @@ pub struct Entrances {
     /// The vhosts that the configuration names.
     pub plans: BTreeMap<String, Plan>,
     open: Mutex<BTreeMap<String, Arc<Entrance>>>,
+    rounds: Rounds,
     tasks: TaskTracker,
     stop: CancellationToken,
 }
@@ -99,7 +100,7 @@ impl Entrances {
         tasks: TaskTracker,
         stop: CancellationToken,
     ) -> Self {
-        Self { context, plans, open: Mutex::default(), tasks, stop }
+        Self { context, plans, open: Mutex::default(), rounds: Rounds::default(), tasks, stop }
     }
 
     /// The entrance of a vhost that is being served.
@@ -120,7 +121,7 @@ impl Entrances {
     }
 
     fn start(&self, vhost: &str) -> Arc<Entrance> {
-        let topology = Topology::new(vhost, self.plans.get(vhost).cloned().unwrap_or_default());
+        let topology = Topology::new(vhost, self.plans.get(vhost).cloned().unwrap_or_default(), self.rounds.clone());
         let (ingress, courier) = Ingress::new();
         let (adoptions, duties): (Vec<_>, Vec<_>) =
             topology.plan.adopt_queue.iter().map(|queue| Adoption::new(&queue.0, vhost, &self.context.health)).unzip();

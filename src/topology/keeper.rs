@@ -9,16 +9,17 @@ use tokio_util::sync::CancellationToken;
 
 use super::declare::{self, Front};
 use super::ownership::Standing;
-use super::{DelayedExchange, Plan, names};
+use super::{DelayedExchange, Plan, Rounds, names};
 use crate::amqp::{Broker, BrokerError, Closed, Control};
 use crate::context::{Context, Retry};
 use crate::status::Check;
 
+/// With many vhosts, [`Rounds`] makes it longer.
 const POLL: Duration = Duration::from_millis(250);
 /// Limits the load on the broker when there are thousands.
 const FRONTS_PER_POLL: usize = 25;
-/// A removed binding shows in no poll, so the ingress is also declared again this often.
-const REDECLARE: Duration = Duration::from_secs(10);
+/// A removed binding shows in no poll, so the ingress is also declared again now and then.
+const POLLS_PER_REDECLARE: u32 = 40;
 /// How often a missing exchange is looked for. Each look is an error in the broker's log.
 const TIE_RETRY: Duration = Duration::from_secs(5);
 /// A client can be back after a broker restart before Holdover's next try is.
@@ -37,16 +38,18 @@ pub struct Topology {
     pub plan: Plan,
     state: watch::Sender<State>,
     damage: Notify,
+    pub(super) rounds: Rounds,
     pub(super) standing: Standing,
 }
 
 impl Topology {
-    pub fn new(vhost: &str, plan: Plan) -> Self {
+    pub fn new(vhost: &str, plan: Plan, rounds: Rounds) -> Self {
         Self {
             vhost: vhost.into(),
             plan,
             state: watch::Sender::default(),
             damage: Notify::new(),
+            rounds,
             standing: Standing::default(),
         }
     }
@@ -55,10 +58,11 @@ impl Topology {
     pub async fn in_place(&self) -> Arc<Control> {
         let mut state = self.state.subscribe();
         loop {
-            if let State::InPlace(control) = &*state.borrow_and_update()
-                && control.is_connected()
-            {
-                return control.clone();
+            match &*state.borrow_and_update() {
+                State::InPlace(control) if control.is_connected() => return control.clone(),
+                // The next poll, which would notice, can be seconds away.
+                State::InPlace(_) => self.repair(),
+                State::Starting | State::Failed(_) => {}
             }
             let _ = state.changed().await;
         }
@@ -126,12 +130,14 @@ impl Topology {
         self.state.send_replace(State::InPlace(control.clone()));
         check.pass();
 
-        let (mut declared_at, mut turn) = (Instant::now(), 0);
+        let (mut polls, mut turn) = ((1..=POLLS_PER_REDECLARE).cycle(), 0);
         loop {
-            let is_damaged = tokio::time::timeout(POLL, self.damage.notified()).await.is_ok();
-            if is_damaged || declared_at.elapsed() > REDECLARE || !ingress_exists(control).await? {
+            let is_damaged = tokio::select! {
+                () = self.damage.notified() => true,
+                () = self.rounds.wait(POLL) => false,
+            };
+            if is_damaged || polls.next() == Some(POLLS_PER_REDECLARE) || !ingress_exists(control).await? {
                 declare::ingress(control).await?;
-                declared_at = Instant::now();
             }
             for _ in 0..fronts.len().min(FRONTS_PER_POLL) {
                 turn = (turn + 1) % fronts.len();

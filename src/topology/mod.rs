@@ -13,9 +13,11 @@ mod keeper;
 pub mod names;
 mod ownership;
 mod plan;
+mod rounds;
 mod ttl_queue;
 
 pub use keeper::Topology;
 pub use ownership::{Ownership, Role};
 pub use plan::{DelayedExchange, ExchangeSettings, Plan};
+pub use rounds::Rounds;
 pub use ttl_queue::{DeadLettering, QueueName, QueueSettings, Unadoptable};

@@ -225,10 +225,13 @@ impl<'a> Ownership<'a> {
         format!("ownership {name} {}", self.topology.vhost)
     }
 
-    /// Notices claims and handovers, and reports an absent owner. Never returns.
+    /// Notices claims and handovers, and reports an absent owner.
     pub async fn follow(self) {
         let vhost = &self.topology.vhost;
         let gauge = self.context.metrics.owner_absent.with_label_values(&[vhost]);
+        if self.context.store.is_shared() {
+            return;
+        }
         let mut logged_at = None::<Instant>;
         loop {
             let control = self.topology.in_place().await;
@@ -245,7 +248,7 @@ impl<'a> Ownership<'a> {
                     _ => {}
                 }
             }
-            tokio::time::sleep(POLL).await;
+            self.topology.rounds.wait(POLL).await;
         }
     }
 

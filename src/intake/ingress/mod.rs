@@ -142,7 +142,10 @@ impl Ingress {
     ) -> Result<(), TaskError> {
         let subscribe = async {
             consumer::wait_for_turn(context, topology, check).await?;
-            let reading = BrokerClock::read(&context.broker, &topology.vhost).await;
+            // Only what comes through an open front is asked for its age.
+            let has_open_front = !topology.plan.delayed_exchange.is_empty();
+            let reading =
+                if has_open_front { BrokerClock::read(&context.broker, &topology.vhost).await } else { Some(None) };
             self.broker_clock.send_replace(reading.unwrap_or_default());
             let mut link = Link::connect(&context.broker, &topology.vhost, "ingress").await?;
             link.open_channel(CHANNEL).await?;

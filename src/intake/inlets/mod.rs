@@ -78,9 +78,14 @@ impl Inlets {
         Ok(())
     }
 
-    /// The exchanges that have an inlet, once the list has been read from the store.
-    pub(super) async fn listed(&self) -> Vec<String> {
+    /// Returns once the list has been read from the store.
+    pub(super) async fn wait_until_listed(&self) {
         drop(self.is_listed.subscribe().wait_for(|is_listed| *is_listed).await);
+    }
+
+    /// The exchanges that have an inlet.
+    pub(super) async fn listed(&self) -> Vec<String> {
+        self.wait_until_listed().await;
         self.exchanges.borrow().iter().cloned().collect()
     }
 
