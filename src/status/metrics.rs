@@ -1,88 +1,20 @@
-//! Every Prometheus metric, defined in one place.
+//! The Prometheus metrics, and the scrape.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use prometheus::core::Collector;
-use prometheus::proto::MetricFamily;
 use prometheus::{
     GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
+use super::exchange::{self, Backlog, ExchangeSeries, Row};
+
 /// Temporary exchanges come and go, so the series of one that is unused for this long are dropped.
 const IDLE_SERIES: Duration = Duration::from_secs(15 * 60);
-const LATENESS_BUCKETS: [f64; 13] = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0, 3600.0];
 const COMMIT_BUCKETS: [f64; 9] = [0.0002, 0.0005, 0.001, 0.002, 0.005, 0.02, 0.1, 0.5, 2.0];
 const VALID: &str = "metric names are constants, and valid";
-
-/// What the store holds for one exchange.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Backlog {
-    pub vhost: String,
-    pub exchange: String,
-    pub pending: u64,
-    pub pending_bytes: u64,
-    pub parked: u64,
-}
-
-/// The counters of one exchange.
-///
-/// These are single metrics with constant labels, because a metric vector would take the labels
-/// `("ab", "c")` and `("a", "bc")` for one series.
-#[derive(Debug)]
-pub struct ExchangeSeries {
-    pub accepted: IntCounter,
-    pub released: IntCounter,
-    pub cancelled: IntCounter,
-    pub dropped: IntCounter,
-    pub retries: IntCounter,
-    pub lateness: Histogram,
-    pending: IntGauge,
-    pending_bytes: IntGauge,
-    parked: IntGauge,
-}
-
-impl ExchangeSeries {
-    fn new(vhost: &str, exchange: &str) -> Self {
-        let exchange = if exchange.is_empty() { "amq.default" } else { exchange };
-        let opts = |name, help| Opts::new(name, help).const_label("vhost", vhost).const_label("exchange", exchange);
-        let counter = |name, help| IntCounter::with_opts(opts(name, help)).expect(VALID);
-        let gauge = |name, help| IntGauge::with_opts(opts(name, help)).expect(VALID);
-        let lateness = opts("holdover_release_lateness_seconds", "Time from due to sent, of confirmed releases.");
-        Self {
-            accepted: counter("holdover_accepted_total", "Messages taken in."),
-            released: counter("holdover_released_total", "Messages whose release the broker confirmed."),
-            cancelled: counter("holdover_cancelled_total", "Messages cancelled, replaced or purged."),
-            dropped: counter("holdover_dropped_total", "Parked messages dropped, and messages that yielded to `keep`."),
-            retries: counter("holdover_release_retries_total", "Releases that failed and will be tried again."),
-            lateness: Histogram::with_opts(HistogramOpts::from(lateness).buckets(LATENESS_BUCKETS.into()))
-                .expect(VALID),
-            pending: gauge("holdover_pending_messages", "Messages waiting to be released."),
-            pending_bytes: gauge("holdover_pending_bytes", "Stored size of the messages waiting to be released."),
-            parked: gauge("holdover_parked_messages", "Messages set aside until someone replays or drops them."),
-        }
-    }
-
-    fn collect(&self, backlog: Option<&Backlog>) -> Vec<MetricFamily> {
-        let count = |field: fn(&Backlog) -> u64| backlog.map_or(0, field) as i64;
-        self.pending.set(count(|backlog| backlog.pending));
-        self.pending_bytes.set(count(|backlog| backlog.pending_bytes));
-        self.parked.set(count(|backlog| backlog.parked));
-        let all: [&dyn Collector; 9] = [
-            &self.accepted,
-            &self.released,
-            &self.cancelled,
-            &self.dropped,
-            &self.retries,
-            &self.lateness,
-            &self.pending,
-            &self.pending_bytes,
-            &self.parked,
-        ];
-        all.into_iter().flat_map(Collector::collect).collect()
-    }
-}
 
 #[derive(Debug)]
 pub struct ProxySeries {
@@ -184,7 +116,7 @@ impl Metrics {
             });
         }
         let entry = exchanges.series.entry((vhost.into(), exchange.into()));
-        let (series, used) = entry.or_insert_with(|| (Arc::new(ExchangeSeries::new(vhost, exchange)), now));
+        let (series, used) = entry.or_insert_with(|| (Arc::default(), now));
         *used = now;
         series.clone()
     }
@@ -215,17 +147,17 @@ impl Metrics {
         let _held: Vec<_> = backlogs.keys().map(|(vhost, exchange)| self.exchange(vhost, exchange)).collect();
         let exchanges = self.exchanges.lock().expect("no holder panics").series.clone();
 
-        let mut families = BTreeMap::<String, MetricFamily>::new();
-        for ((vhost, exchange), (series, _)) in &exchanges {
-            for mut family in series.collect(backlogs.get(&(vhost, exchange)).copied()) {
-                match families.get_mut(family.name()) {
-                    Some(known) => known.mut_metric().append(family.mut_metric()),
-                    None => drop(families.insert(family.name().to_owned(), family)),
-                }
-            }
+        let rows = exchanges.iter().map(|((vhost, exchange), (series, _))| Row {
+            vhost,
+            exchange,
+            series,
+            backlog: backlogs.get(&(vhost, exchange)).copied(),
+        });
+        let (rows, mut text) = (rows.collect::<Vec<_>>(), String::new());
+        for family in exchange::families(&rows).chain(self.registry.gather()) {
+            TextEncoder::new().encode_utf8(&[family], &mut text)?;
         }
-        let families: Vec<_> = families.into_values().chain(self.registry.gather()).collect();
-        TextEncoder::new().encode_to_string(&families)
+        Ok(text)
     }
 }
 
