@@ -155,7 +155,7 @@ impl Entrances {
                 ingress.consume(&context, topology, ingress_check, stop),
                 join_all(adopted.map(|(adoption, duties)| adoption.run(&context, topology, duties, stop))),
                 inlets.run(&context, topology, ingress, stop),
-                last_stop.run_until_cancelled(courier.run(&context, topology)),
+                courier.run(&context, topology, &last_stop),
                 see_visitors_out,
             );
         });

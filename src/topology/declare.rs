@@ -4,7 +4,7 @@ use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, ExchangeKind};
 
-use super::names::{EXPIRED, INGRESS, RELAY};
+use super::names::{EXPIRED, INGRESS, RELAY, ROLL_CALL};
 use crate::amqp::{BrokerError, Closed, Control};
 use crate::codec::clip;
 
@@ -24,7 +24,7 @@ pub fn text(value: &str) -> AMQPValue {
 pub async fn ingress(control: &Control) -> Result<(), BrokerError> {
     control
         .request(|channel| async move {
-            for (name, internal) in [(EXPIRED, true), (INGRESS, true), (RELAY, false)] {
+            for (name, internal) in [(EXPIRED, true), (INGRESS, true), (RELAY, false), (ROLL_CALL, false)] {
                 let options = ExchangeDeclareOptions { durable: true, internal, ..Default::default() };
                 channel.exchange_declare(name.into(), ExchangeKind::Fanout, options, FieldTable::default()).await?;
             }

@@ -2,13 +2,15 @@
 //!
 //! A delivery names only the exchange that it was published to. So the binding `S -> X` is made as
 //! `S -> holdover.in.X`, whose queue of the same name says where its messages are to go.
+//!
+//! AMQP cannot list queues, so each inlet has a [`Beacon`], by which a sidecar finds those that it did not declare.
 
 use lapin::ExchangeKind;
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 
 use super::declare;
-use super::names::{ANSWERS, PREFIX};
+use super::names::{ANSWERS, PREFIX, RELAY, ROLL_CALL};
 use crate::amqp::{BrokerError, Control};
 use crate::codec::clip;
 
@@ -21,10 +23,8 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    /// The names are as long as the front's, so they fit if that does.
     pub fn of(exchange: &str) -> Self {
-        let name = |kind| clip(&format!("{PREFIX}{kind}.{exchange}")).to_owned();
-        Self { name: name("in"), expired: name("ex") }
+        Self { name: name("in", exchange), expired: name("ex", exchange) }
     }
 
     pub async fn declare(&self, control: &Control) -> Result<(), BrokerError> {
@@ -73,4 +73,45 @@ impl Inlet {
         };
         control.request(delete).await
     }
+}
+
+/// The quorum queue `holdover.id.X`, bound to [`ROLL_CALL`]. It keeps nothing: the broker dead-letters each call into the
+/// ingress queue at once, with `X` as the routing key.
+pub struct Beacon {
+    pub queue: String,
+    pub arguments: FieldTable,
+}
+
+impl Beacon {
+    pub fn of(exchange: &str) -> Self {
+        let arguments = declare::arguments([
+            ("x-message-ttl", 0.into()),
+            ("x-dead-letter-exchange", declare::text(RELAY)),
+            ("x-dead-letter-routing-key", declare::text(exchange)),
+        ]);
+        Self { queue: name("id", exchange), arguments }
+    }
+
+    pub async fn declare(self, control: &Control) -> Result<(), BrokerError> {
+        let declare = |channel: lapin::Channel| async move {
+            let (queue, durable) = (&*self.queue, ExchangeDeclareOptions { durable: true, ..Default::default() });
+            channel.exchange_declare(ROLL_CALL.into(), ExchangeKind::Fanout, durable, FieldTable::default()).await?;
+            declare::quorum_queue(&channel, queue, self.arguments).await?;
+            channel
+                .queue_bind(queue.into(), ROLL_CALL.into(), "".into(), Default::default(), FieldTable::default())
+                .await
+        };
+        control.request(declare).await
+    }
+
+    pub async fn delete(self, control: &Control) -> Result<(), BrokerError> {
+        let delete =
+            |channel: lapin::Channel| async move { channel.queue_delete(self.queue.into(), Default::default()).await };
+        control.request(delete).await.map(drop)
+    }
+}
+
+/// These are as long as the front's name, so they fit if that does.
+fn name(kind: &str, exchange: &str) -> String {
+    clip(&format!("{PREFIX}{kind}.{exchange}")).into()
 }

@@ -10,6 +10,8 @@ pub const INGRESS: &str = "holdover.ingress";
 pub const EXPIRED: &str = "holdover.expired";
 /// The exchange by which Holdover itself publishes to the ingress queue.
 pub const RELAY: &str = "holdover.relay";
+/// The exchange that leads to every inlet's beacon.
+pub const ROLL_CALL: &str = "holdover.inlets";
 /// The exchange by which a sidecar tells another that its marker has come through the ingress queue.
 pub const ANSWERS: &str = "holdover.answers";
 /// The exchange, and the start of the queues' names, by which sidecars share out adopted queues.

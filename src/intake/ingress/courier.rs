@@ -1,10 +1,11 @@
-//! Publishes parcels and takes answers, over a connection that is opened when first needed.
+//! Publishes parcels and takes answers, over a connection of its own.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
 
 use super::markers::Markers;
 use super::parcel::Parcel;
@@ -38,7 +39,12 @@ impl Courier {
         (sender, Self { errands, markers, link: None })
     }
 
-    pub async fn run(mut self, context: &Context, topology: &Topology) {
+    pub async fn run(mut self, context: &Context, topology: &Topology, stop: &CancellationToken) {
+        stop.run_until_cancelled(self.serve(context, topology)).await;
+        OptionFuture::from(self.link.map(|(link, _)| link.close())).await;
+    }
+
+    async fn serve(&mut self, context: &Context, topology: &Topology) {
         loop {
             let mut errands = Vec::new();
             tokio::select! {
@@ -88,6 +94,11 @@ impl Courier {
         };
         let mut unconfirmed = BTreeSet::new();
         for parcel in group.iter().flat_map(|errand| &errand.parcels) {
+            // Nobody waits for a roll call, and one inlet's trouble must not hold up what goes with it.
+            let is_awaited = *parcel != Parcel::RollCall;
+            if !is_awaited && link.alarm().is_some() {
+                continue;
+            }
             let (properties, body) = parcel.encode(context.broker.user());
             let (exchange, routing_key) = parcel.address();
             // The sidecar or the inlet that the others are for may have gone.
@@ -95,11 +106,12 @@ impl Courier {
             let publish = Publish { mandatory, ..Publish::to(exchange.as_bytes(), routing_key.as_bytes()) };
             link.outbox().publish(CHANNEL, publish, &properties, &body);
             *last_tag += 1;
-            unconfirmed.insert(*last_tag);
+            unconfirmed.extend(is_awaited.then_some(*last_tag));
         }
         while !unconfirmed.is_empty() {
             match link.next().await? {
                 Event::Confirm(_, confirm) if confirm.ack => unconfirmed.retain(|tag| !confirm.covers(*tag)),
+                Event::Confirm(_, nack) if !unconfirmed.iter().any(|tag| nack.covers(*tag)) => {}
                 Event::Content(answer) if answer.method.channel == ANSWER_CHANNEL => {
                     take_answer(context, &self.markers, &answer);
                 }

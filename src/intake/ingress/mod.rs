@@ -39,7 +39,7 @@ pub struct Ingress {
     errands: mpsc::Sender<Errand>,
     markers: Arc<Markers>,
     broker_clock: watch::Sender<Option<BrokerClock>>,
-    /// The exchanges whose inlets other sidecars have announced, until they are served.
+    /// The exchanges whose inlets have answered a roll call, until they are served.
     pub(super) announced: watch::Sender<BTreeSet<String>>,
 }
 
@@ -85,9 +85,9 @@ impl Ingress {
         }
     }
 
-    /// Tells the sidecar that consumes the ingress queue about an inlet.
-    pub(super) async fn announce(&self, exchange: &str) -> Result<(), TaskError> {
-        self.send(vec![Parcel::Inlet(exchange.into())]).await
+    /// Has every inlet announce itself to the sidecar that consumes the ingress queue. A call can be lost.
+    pub(super) fn call_roll(&self) {
+        let _ = self.errands.try_send(Errand { parcels: vec![Parcel::RollCall], done: None });
     }
 
     /// What to do once a marker that came through an inlet is acknowledged.

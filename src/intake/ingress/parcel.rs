@@ -14,7 +14,7 @@ use crate::topology::names;
 const OPERATIONS: &[u8] = b"holdover.operations.1";
 const MARKER: &[u8] = b"holdover.marker.1";
 const ANSWER: &[u8] = b"holdover.answer.1";
-const INLET: &[u8] = b"holdover.inlet.1";
+const ROLL_CALL: &[u8] = b"holdover.roll-call.1";
 const ACTIONS: [Action; 3] = [Action::Replace, Action::Keep, Action::Cancel];
 /// Operations share a parcel up to this size, which any broker's `max_message_size` allows.
 pub const SHARED_SIZE: usize = 64 << 10;
@@ -31,8 +31,8 @@ pub enum Parcel {
     },
     /// Goes to the sender of a marker that another sidecar took.
     Answer(Token),
-    /// Names an exchange that has an inlet.
-    Inlet(String),
+    /// Comes back from each inlet's beacon, with the name of its exchange as the routing key.
+    RollCall,
 }
 
 impl Parcel {
@@ -60,7 +60,8 @@ impl Parcel {
         match self {
             Self::Answer(token) => (names::ANSWERS, markers::sender_of(*token)),
             Self::Marker { inlet: Some(queue), .. } => (names::ANSWERS, queue.clone()),
-            Self::Operations(_) | Self::Marker { .. } | Self::Inlet(_) => (names::RELAY, String::new()),
+            Self::RollCall => (names::ROLL_CALL, String::new()),
+            Self::Operations(_) | Self::Marker { .. } => (names::RELAY, String::new()),
         }
     }
 
@@ -68,7 +69,7 @@ impl Parcel {
     pub fn encode(&self, user: &str) -> (Vec<u8>, Vec<u8>) {
         let base = Properties::default().with(Property::UserId, user.as_bytes()).with(Property::DeliveryMode, &[2][..]);
         match self {
-            Self::Inlet(exchange) => (base.with(Property::Type, INLET).encode(), exchange.clone().into()),
+            Self::RollCall => (base.with(Property::Type, ROLL_CALL).encode(), Vec::new()),
             Self::Marker { token, priority, .. } => (
                 base.with(Property::Type, MARKER).with(Property::Priority, &[*priority][..]).encode(),
                 token.to_be_bytes().into(),
@@ -92,7 +93,7 @@ impl Parcel {
         let mut reader = Reader(body);
         match properties.get(Property::Type) {
             Some(MARKER) => Ok(Self::Marker { token: reader.u128()?, priority: 0, inlet: None }),
-            Some(INLET) => Ok(Self::Inlet(String::from_utf8_lossy(body).into_owned())),
+            Some(ROLL_CALL) => Ok(Self::RollCall),
             Some(ANSWER) => Ok(Self::Answer(reader.u128()?)),
             Some(OPERATIONS) => {
                 let mut operations = Vec::new();

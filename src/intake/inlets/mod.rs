@@ -7,7 +7,6 @@ use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
@@ -20,11 +19,14 @@ use crate::amqp::{Broker, BrokerError, Control};
 use crate::context::{Context, Retry, TaskError};
 use crate::message::Id;
 use crate::status::Check;
-use crate::topology::inlet::Inlet;
-use crate::topology::{Ownership, Topology};
+use crate::topology::Topology;
+use crate::topology::inlet::{Beacon, Inlet};
 
 /// How often an inlet checks that its exchange is still delayed.
 const REVIEW: Duration = Duration::from_secs(5);
+/// The longest and the shortest time between two roll calls. The shortest follows a change to the list.
+const ROLL_CALL: Duration = Duration::from_secs(10);
+const ROLL_CALL_GAP: Duration = Duration::from_secs(1);
 /// Bounds what is remembered of exchanges looked at, and of messages passed.
 const MEMORY: usize = 16_384;
 
@@ -44,6 +46,7 @@ impl Inlets {
     /// Declares an exchange's inlet, and serves it from now on.
     pub async fn open(&self, control: &Control, exchange: &str) -> Result<(), BrokerError> {
         Inlet::of(exchange).declare(control).await?;
+        Beacon::of(exchange).declare(control).await?;
         self.exchanges.send_if_modified(|exchanges| exchanges.insert(exchange.into()));
         Ok(())
     }
@@ -132,10 +135,22 @@ impl Inlets {
                 retry.after(error, &mut check, stop).await;
             }
         };
-        tokio::join!(serve_all, stop.run_until_cancelled(keep_list));
+        let call_roll = self.call_roll(topology, ingress);
+        tokio::join!(serve_all, stop.run_until_cancelled(keep_list), stop.run_until_cancelled(call_roll));
     }
 
-    /// The broker cannot be asked for the list. So it is kept in the store, and told to the sidecar that consumes.
+    /// Makes known the inlets that `holdover migrate` or another sidecar has declared. Never returns.
+    async fn call_roll(&self, topology: &Topology, ingress: &Ingress) {
+        let mut changes = self.exchanges.subscribe();
+        loop {
+            topology.in_place().await;
+            ingress.call_roll();
+            tokio::time::sleep(ROLL_CALL_GAP).await;
+            let _ = tokio::time::timeout(ROLL_CALL - ROLL_CALL_GAP, changes.changed()).await;
+        }
+    }
+
+    /// Nothing says when a roll call is complete, so barriers go by a list that is kept in the store.
     async fn keep_list(
         &self,
         context: &Context,
@@ -164,9 +179,6 @@ impl Inlets {
                 context.store.set_note(&note, serde_json::to_string(&known).ok().as_deref()).await?;
             }
             check.pass();
-            if !Ownership::new(context, topology).role().takes_from_queues() {
-                try_join_all(known.iter().map(|exchange| ingress.announce(exchange))).await?;
-            }
             tokio::select! {
                 _ = changes.changed() => {}
                 _ = announcements.changed() => {}

@@ -15,7 +15,7 @@ use crate::message::admit::{Arrival, Unfit};
 use crate::message::properties::Properties;
 use crate::message::{death, delay};
 use crate::status::Check;
-use crate::topology::inlet::Inlet;
+use crate::topology::inlet::{Beacon, Inlet};
 use crate::topology::{Topology, names};
 
 pub struct InletRule<'a> {
@@ -39,6 +39,8 @@ impl InletRule<'_> {
             // Another sidecar has cleared it away.
             if !exists(&inlet.expired).await? && !exists(&front).await? {
                 inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
+                // If it was not a sidecar, this is left.
+                Beacon::of(exchange).delete(&control).await?;
                 return Err(TaskError::ConsumerCancelled);
             }
             inlet.declare(&control).await?;
@@ -59,6 +61,7 @@ impl InletRule<'_> {
                     inlet.unbind_all(&control).await?;
                     if inlet.is_empty(&control).await? {
                         inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
+                        Beacon::of(exchange).delete(&control).await?;
                         return inlet.delete(&control).await;
                     }
                 }

@@ -80,3 +80,34 @@ async fn a_binding_made_through_one_sidecar_is_served_by_the_one_that_owns_the_k
     scene.client.send(message("bound").to("source").delay(1)).await;
     scene.inbox.expect("bound").await;
 }
+
+#[tokio::test]
+async fn a_binding_is_served_by_a_sidecar_that_was_never_told_of_it() {
+    let PortScene { app, mut scene } = PortScene::new().await;
+    app.declare_exchange("source").await;
+    bind(&app, DELAYED, "source").await;
+    scene.holdover.stop().await;
+    let sent = scene.client.send(message("bound").to("source").delay(300)).await;
+
+    scene.settings = scene.settings.set("data-dir", &scratch_path("data"));
+    scene.start_again().await;
+    scene.inbox.expect("bound").await.assert_not_before(sent + 300);
+    assert_eq!(scene.holdover.metric(PARKED).await, 0.0);
+}
+
+#[tokio::test]
+async fn an_inlet_goes_with_its_exchange() {
+    let PortScene { app, scene } = PortScene::new().await;
+    app.declare_exchange("source").await;
+    bind(&app, DELAYED, "source").await;
+    let (control, queues) =
+        (scene.vhost.control().await, ["in", "ex", "id"].map(|kind| format!("holdover.{kind}.later")));
+    for queue in &queues {
+        scene.client.wait_for_queue(queue, |_| true).await;
+    }
+    app.delete_exchange(DELAYED).await;
+    for queue in &queues {
+        let is_gone = async || control.queue(queue).await.unwrap().map_or(Ok(()), |_| Err("it is there".into()));
+        wait::eventually(&format!("{queue} to go"), is_gone).await;
+    }
+}
