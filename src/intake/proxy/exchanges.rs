@@ -8,6 +8,7 @@ use bytes::BufMut;
 
 use super::channel::Phase;
 use super::connection::{Connection, End};
+use super::verdicts::Declaration;
 use crate::amqp::frame::Frame;
 use crate::amqp::method::{self, MethodId};
 use crate::amqp::probe::Questions;
@@ -21,12 +22,17 @@ use crate::topology::names::{self, PLUGIN_TYPE};
 
 const PASSIVE: u8 = 1;
 const DURABLE: u8 = 2;
+const AUTO_DELETE: u8 = 4;
 const DECLARE_NO_WAIT: u8 = 16;
+
+fn front_of(exchange: &[u8]) -> Option<String> {
+    names::front(str::from_utf8(exchange).ok()?).ok()
+}
 
 impl Connection {
     /// Asks the broker whether an exchange is delayed.
     pub async fn look_up(&mut self, exchange: &[u8]) -> Result<Result<bool, Closed>, End> {
-        let Some(front) = str::from_utf8(exchange).ok().and_then(|name| names::front(name).ok()) else {
+        let Some(front) = front_of(exchange) else {
             return Ok(Ok(false));
         };
         let asked_at = self.now.1;
@@ -95,19 +101,36 @@ impl Connection {
             self.broker.outbox.forward(frame);
             return Ok(());
         }
-        let outcome = self.declare_delayed(frame.channel, name, bits, Table::parse(table)?).await?;
+        let declaration = Declaration { name, bits, arguments: table };
+        let outcome = match self.still_stands(declaration).await? {
+            true => Ok(()),
+            false => self.declare_delayed(frame.channel, declaration).await?,
+        };
         let reply = (bits & DECLARE_NO_WAIT == 0).then_some(method::EXCHANGE_DECLARE_OK);
         self.conclude(frame.channel, method::EXCHANGE_DECLARE, outcome.map(|()| reply)).await
     }
 
+    /// Some clients declare before every publish. If the broker has lately agreed to the same declaration, one
+    /// question settles it, since the front would have gone with the exchange.
+    async fn still_stands(&mut self, declaration: Declaration<'_>) -> Result<bool, End> {
+        self.verdicts.follow(self.port.topology_changes.load(Ordering::Relaxed));
+        match front_of(declaration.name).filter(|_| self.verdicts.is_granted(declaration, self.now.1)) {
+            Some(front) => Ok(self.front_exists(front).await? == Ok(true)),
+            None => Ok(false),
+        }
+    }
+
+    /// Whether the front's existence says all about the exchange. A configured front is put back without it, and an
+    /// auto-delete exchange may be about to go over something that the client has already sent.
+    fn is_told_by_front(&self, name: &str, bits: u8) -> bool {
+        let plan = self.port.own_user.entrances.plans.get(&self.terms.vhost);
+        bits & AUTO_DELETE == 0 && plan.is_none_or(|plan| plan.delayed_exchange.iter().all(|open| open.name != name))
+    }
+
     /// Declares the plain exchange as the client, which takes the client's permission, and its front as Holdover.
-    async fn declare_delayed(
-        &mut self,
-        number: u16,
-        name: &[u8],
-        bits: u8,
-        table: Table<'_>,
-    ) -> Result<Result<(), Closed>, End> {
+    async fn declare_delayed(&mut self, number: u16, declaration: Declaration<'_>) -> Result<Result<(), Closed>, End> {
+        let Declaration { name, bits, arguments } = declaration;
+        let (table, asked_at) = (Table::parse(arguments)?, self.now.1);
         let invalid = |cause: &str| Ok(Err(Closed::new(Closed::PRECONDITION_FAILED, cause)));
         // The broker drops line breaks from the name when it declares.
         let Ok(name) = str::from_utf8(name).map(|name| name.replace(['\r', '\n'], "")) else {
@@ -137,7 +160,7 @@ impl Connection {
             return Ok(Err(closed));
         }
         self.port.hints.set(&self.terms.vhost, name.as_bytes(), true);
-        let context = self.port.context.clone();
+        let (context, is_told_by_front) = (self.port.context.clone(), self.is_told_by_front(&name, bits));
         let ensure_front = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
             if entrance.topology.exists(&context.broker, &control, &front).await? {
                 entrance.inlets.discover(&context.broker, &entrance.topology, &control, &name).await?;
@@ -149,6 +172,9 @@ impl Connection {
         };
         let is_new = self.as_holdover("make this exchange delayed", ensure_front).await?;
         self.port.topology_changes.fetch_add((is_new != Ok(false)).into(), Ordering::Relaxed);
+        if is_new == Ok(false) && is_told_by_front {
+            self.verdicts.grant(declaration, asked_at);
+        }
         Ok(is_new.map(drop))
     }
 

@@ -1,7 +1,7 @@
-//! What the broker has lately said about one client's publishes. It is given the time.
+//! What the broker has lately said about one client's publishes and declarations. It is given the time.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, RandomState};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -20,12 +20,20 @@ pub struct Shape<'a> {
     pub properties: &'a [u8],
 }
 
+/// The `exchange.declare` of a delayed exchange.
+#[derive(Clone, Copy, Debug, Hash)]
+pub struct Declaration<'a> {
+    pub name: &'a [u8],
+    pub bits: u8,
+    pub arguments: &'a [u8],
+}
+
 #[derive(Debug, Default)]
 pub struct Verdicts {
     topology_changes: u64,
     /// When each exchange was last found not to be delayed.
     plain: HashMap<Box<[u8]>, Instant>,
-    /// When each shape was agreed to, by a hash with a secret key.
+    /// When each shape or declaration was agreed to, by a hash with a secret key.
     grants: HashMap<u64, Instant>,
     hasher: RandomState,
 }
@@ -49,15 +57,15 @@ impl Verdicts {
         self.plain.insert(exchange.into(), asked_at);
     }
 
-    pub fn is_granted(&self, shape: Shape<'_>, now: Instant) -> bool {
-        self.grants.get(&self.hasher.hash_one(shape)).is_some_and(|at| now - *at < GRANT_LIFE)
+    pub fn is_granted(&self, request: impl Hash, now: Instant) -> bool {
+        self.grants.get(&self.hasher.hash_one(request)).is_some_and(|at| now - *at < GRANT_LIFE)
     }
 
-    pub fn grant(&mut self, shape: Shape<'_>, asked_at: Instant) {
+    pub fn grant(&mut self, request: impl Hash, asked_at: Instant) {
         if self.grants.len() >= MAX_ENTRIES {
             self.grants.clear();
         }
-        self.grants.insert(self.hasher.hash_one(shape), asked_at);
+        self.grants.insert(self.hasher.hash_one(request), asked_at);
     }
 }
 

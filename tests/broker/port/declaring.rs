@@ -1,6 +1,6 @@
 //! Declaring `x-delayed-message`, in each way that frameworks do.
 
-use lapin::options::ExchangeDeclareOptions;
+use lapin::options::{ExchangeDeclareOptions, ExchangeDeleteOptions};
 
 use super::*;
 
@@ -112,4 +112,35 @@ async fn asking_about_a_name_that_is_not_ascii_does_not_take_a_connection_each_t
     }
     // RabbitMQ 3 has dropped the one on which the name was first found missing.
     assert!(relay.connections() <= connections + 2, "{connections} became {}", relay.connections());
+}
+
+#[tokio::test]
+async fn a_repeated_declare_brings_back_what_was_deleted_meanwhile() {
+    let PortScene { app, mut scene } = PortScene::new().await;
+    let (direct, port) = (&scene.client.channel, &app.channel);
+    let deletions = [(direct, DELAYED, false), (direct, "holdover.to.later", false), (port, DELAYED, false)];
+    for (channel, name, nowait) in deletions.into_iter().chain([(port, DELAYED, true); 5]) {
+        for _ in 0..3 {
+            declare_delayed(port, DELAYED, "topic").await.unwrap();
+        }
+        channel.exchange_delete(name.into(), ExchangeDeleteOptions { nowait, if_unused: false }).await.unwrap();
+        declare_delayed(port, DELAYED, "topic").await.unwrap();
+        app.bind(QUEUE, DELAYED, "#").await;
+        let sent = app.send(later(name, 200)).await;
+        scene.inbox.expect(name).await.assert_not_before(sent + 200);
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_declare_is_not_passed_on_while_the_brokers_agreement_lasts() {
+    let port = PortScene::new().await;
+    let vhost = &port.scene.vhost;
+    let app = port.connect("guest:guest").await;
+    declare_delayed(&app.channel, DELAYED, "topic").await.unwrap();
+    vhost.permit("guest", ["^$", ".*", ".*"]).await;
+    // A new channel would be refused, had the broker been asked.
+    let declare = async || declare_delayed(&app.new_channel().await, DELAYED, "topic").await;
+    declare().await.unwrap();
+    let refusal = wait::eventually("a refusal", async || declare().await.err().ok_or("agreed".into())).await;
+    assert_refused(Err::<(), _>(refusal), 403, &[DELAYED]);
 }
