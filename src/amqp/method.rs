@@ -24,6 +24,7 @@ pub const CHANNEL_CLOSE: MethodId = (20, 40);
 pub const CHANNEL_CLOSE_OK: MethodId = (20, 41);
 pub const EXCHANGE_DECLARE: MethodId = (40, 10);
 pub const EXCHANGE_DECLARE_OK: MethodId = (40, 11);
+pub const EXCHANGE_DELETE: MethodId = (40, 20);
 pub const EXCHANGE_DELETE_OK: MethodId = (40, 21);
 pub const EXCHANGE_BIND: MethodId = (40, 30);
 pub const EXCHANGE_BIND_OK: MethodId = (40, 31);

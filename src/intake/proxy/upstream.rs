@@ -99,6 +99,8 @@ impl Connection {
             Some(id @ (method::EXCHANGE_BIND | method::EXCHANGE_UNBIND)) => {
                 return self.change_binding(&frame, id).await;
             }
+            // With no-wait there is no delete-ok to outdate them.
+            Some(method::EXCHANGE_DELETE) => self.verdicts = Default::default(),
             Some(method::CHANNEL_CLOSE) => {
                 self.drain_writes().await?;
                 self.close_channel(number, Phase::Closing);
