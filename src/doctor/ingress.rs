@@ -28,7 +28,7 @@ pub async fn queue(control: &Control, mut check: Check<'_>) {
     }
 }
 
-/// Holdover cannot list the broker's queues, so it serves an inlet only once something has named its exchange.
+/// A sidecar finds the inlets of each vhost that it serves, but it cannot list vhosts.
 pub async fn inlets(vhost: &Vhost<'_>, inquiry: &Inquiry<'_>, mut check: Check<'_>) {
     let queues: HashSet<_> =
         vhost.catalog.iter().flat_map(|catalog| &catalog.queues).map(|queue| &queue.name).collect();
@@ -36,8 +36,9 @@ pub async fn inlets(vhost: &Vhost<'_>, inquiry: &Inquiry<'_>, mut check: Check<'
         let inlet = Inlet::of(exchange).name;
         if queues.contains(&inlet) && inquiry.consumers(&inlet).await.is_ok_and(|consumers| consumers == Some(0)) {
             let text = format!("nothing consumes {inlet:?}, so what is bound to {exchange:?} waits there");
-            let flag = format!("--delayed-exchange={}", word(exchange));
-            check.found(Level::Fail, text, format!("declare the exchange through the AMQP port, or run with {flag}"));
+            let fix =
+                "start `holdover run`, and name this vhost in --amqp-url or in a [vhost] table of its config file";
+            check.found(Level::Fail, text, fix);
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use std::fmt;
 
-use lapin::types::AMQPValue;
+use lapin::types::{AMQPValue, FieldTable};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::MigrateError;
 use crate::amqp::management::{Binding, Exchange, Resource, Table};
 use crate::topology::declare;
-use crate::topology::inlet::Inlet;
+use crate::topology::inlet::{Beacon, Inlet};
 use crate::topology::names::{self, PLUGIN_TYPE, Undelayable};
 
 /// One of the plugin's exchanges, with the bindings that lead from it and into it.
@@ -126,9 +126,12 @@ impl Conversion {
             queues: Vec::new(),
         };
         if self.bindings.iter().any(|binding| self.feeds_inlet(binding)) {
+            let beacon = Beacon::of(name);
+            all.exchanges.push(Exchange { internal: false, ..own(names::ROLL_CALL, "fanout") });
+            all.queues.push(quorum_queue(vhost.as_deref(), &beacon.queue, as_json(&beacon.arguments)));
+            all.bindings.push(binding(names::ROLL_CALL, Resource::Queue, &beacon.queue, Table::new()));
             let Inlet { name, expired } = Inlet::of(name);
-            let intake = declare::intake_queue_arguments(&expired);
-            let intake = intake.into_iter().map(|(name, value)| (name.to_string(), as_json(value))).collect();
+            let intake = as_json(&declare::intake_queue_arguments(&expired));
             for (name, arguments) in [(&expired, Table::new()), (&name, intake)] {
                 all.exchanges.push(own(name, "fanout"));
                 all.queues.push(quorum_queue(vhost.as_deref(), name, arguments));
@@ -161,7 +164,12 @@ fn one(name: &str, value: &str) -> Table {
     Table::from_iter([(name.into(), value.into())])
 }
 
-/// Holdover's own arguments are all texts or switches.
-fn as_json(value: &AMQPValue) -> Value {
-    value.as_long_string().map_or_else(|| value.as_bool().into(), |text| text.to_string().into())
+/// Holdover's own arguments are all texts, integers or switches.
+fn as_json(arguments: &FieldTable) -> Table {
+    let convert = |value: &AMQPValue| match value {
+        AMQPValue::LongString(text) => text.to_string().into(),
+        AMQPValue::LongInt(number) => (*number).into(),
+        switch => Value::from(switch.as_bool()),
+    };
+    arguments.into_iter().map(|(name, value)| (name.to_string(), convert(value))).collect()
 }

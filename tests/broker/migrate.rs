@@ -4,7 +4,7 @@
 //! broker's own fanout type. Messages that the plugin holds are beyond these tests.
 
 use holdover::topology::declare::{self, Front};
-use holdover::topology::inlet::Inlet;
+use holdover::topology::inlet::{Beacon, Inlet};
 use lapin::ExchangeKind;
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use serde_json::{Value, json};
@@ -66,20 +66,23 @@ async fn populated(broker: &Broker) -> (Vhost, Client) {
     (vhost, client)
 }
 
-/// Runs the application as it was: it declares the exchange, and publishes to it and through the binding into it.
+/// Runs the application as it was: it publishes through the binding into the exchange, then declares it and publishes.
 async fn assert_it_delays(vhost: &Vhost) {
-    let holdover = Settings::new(&vhost.url()).start().await;
-    let client =
-        Client::connect(&format!("amqp://guest:guest@{}/{}", holdover.address("amqp").await, vhost.name)).await;
     vhost.tag_user("management").await;
     let api = format!("--management-url=http://127.0.0.1:{}", vhost.ports.management);
     let doctor = run(&["doctor", "--amqp-url", &vhost.url(), &api], &[]).await;
     doctor.assert(1, &[&format!("nothing consumes \"holdover.in.{DELAYED}\"")]);
+    let holdover = Settings::new(&vhost.url()).start().await;
+    let client =
+        Client::connect(&format!("amqp://guest:guest@{}/{}", holdover.address("amqp").await, vhost.name)).await;
+    let mut inbox = client.consume(QUEUE).await;
+    let sent = client.send(message("undeclared").to("events").routing_key("order.new").delay(300)).await;
+    inbox.expect("undeclared").await.assert_not_before(sent + 300);
+
     let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
     let arguments = table([("x-delayed-type", text("topic")), ("alternate-exchange", text("amq.fanout"))]);
     let kind = ExchangeKind::Custom("x-delayed-message".into());
     client.channel.exchange_declare(DELAYED.into(), kind, durable, arguments).await.unwrap();
-    let mut inbox = client.consume(QUEUE).await;
     for exchange in [DELAYED, "events"] {
         let sent = client.send(message(exchange).to(exchange).routing_key("order.new").delay(300)).await;
         inbox.expect(exchange).await.assert_on_time(sent + 300);
@@ -196,9 +199,11 @@ async fn a_stock_broker_imports_a_converted_file_and_has_what_holdover_would_dec
         inlet.declare(&control).await.unwrap();
         declare::front(&control, &front, Front::Closed { durable: true }).await.unwrap();
     }
+    Beacon::of(DELAYED).declare(&declared.control().await).await.unwrap();
     declare::tie(&declared.control().await, &front, DELAYED).await.unwrap();
     declared.import(&json!({ "bindings": [binding("events", "exchange", &inlet.name, "", json!({}))] })).await;
     assert_eq!(topology(&imported).await, topology(&declared).await);
+    Beacon::of(DELAYED).declare(&imported.control().await).await.unwrap();
     assert_it_delays(&imported).await;
 }
 

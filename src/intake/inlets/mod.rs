@@ -2,7 +2,7 @@
 
 mod rule;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use self::rule::InletRule;
 use super::ingress::Ingress;
 use super::parking::ParkingLog;
-use crate::amqp::{Broker, BrokerError, Control};
+use crate::amqp::{BrokerError, Control};
 use crate::context::{Context, Retry, TaskError};
 use crate::message::Id;
 use crate::status::Check;
@@ -27,7 +27,7 @@ const REVIEW: Duration = Duration::from_secs(5);
 /// The longest and the shortest time between two roll calls. The shortest follows a change to the list.
 const ROLL_CALL: Duration = Duration::from_secs(10);
 const ROLL_CALL_GAP: Duration = Duration::from_secs(1);
-/// Bounds what is remembered of exchanges looked at, and of messages passed.
+/// Bounds what is remembered of messages passed.
 const MEMORY: usize = 16_384;
 
 /// One vhost's inlets.
@@ -36,7 +36,6 @@ pub struct Inlets {
     /// The exchanges that have one.
     exchanges: watch::Sender<BTreeSet<String>>,
     is_listed: watch::Sender<bool>,
-    looked_at: Mutex<HashSet<String>>,
     /// For recent messages, the exchanges that they have been through. The broker cannot see a cycle of
     /// bindings that leads through Holdover.
     trails: Mutex<HashMap<Id, Vec<String>>>,
@@ -48,28 +47,6 @@ impl Inlets {
         Inlet::of(exchange).declare(control).await?;
         Beacon::of(exchange).declare(control).await?;
         self.exchanges.send_if_modified(|exchanges| exchanges.insert(exchange.into()));
-        Ok(())
-    }
-
-    /// Serves an inlet that another sidecar, or `holdover migrate`, has declared. Looks only once.
-    pub async fn discover(
-        &self,
-        broker: &Broker,
-        topology: &Topology,
-        control: &Control,
-        exchange: &str,
-    ) -> Result<(), BrokerError> {
-        if self.looked_at.lock().expect("no holder panics").contains(exchange) {
-            return Ok(());
-        }
-        if topology.exists(broker, control, &Inlet::of(exchange).name).await? {
-            self.exchanges.send_if_modified(|exchanges| exchanges.insert(exchange.into()));
-        }
-        let mut looked_at = self.looked_at.lock().expect("no holder panics");
-        if looked_at.len() >= MEMORY {
-            looked_at.clear();
-        }
-        looked_at.insert(exchange.into());
         Ok(())
     }
 
@@ -170,9 +147,6 @@ impl Inlets {
             });
             self.exchanges
                 .send_if_modified(|exchanges| news.into_iter().filter(|new| exchanges.insert(new.clone())).count() > 0);
-            for exchange in &topology.plan.delayed_exchange {
-                self.discover(&context.broker, topology, &*topology.in_place().await, &exchange.name).await?;
-            }
             self.is_listed.send_replace(true);
             known = changes.borrow_and_update().clone();
             if known != kept {

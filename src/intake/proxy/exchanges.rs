@@ -163,7 +163,6 @@ impl Connection {
         let (context, is_told_by_front) = (self.port.context.clone(), self.is_told_by_front(&name, bits));
         let ensure_front = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
             if entrance.topology.exists(&context.broker, &control, &front).await? {
-                entrance.inlets.discover(&context.broker, &entrance.topology, &control, &name).await?;
                 return Ok(false);
             }
             entrance.inlets.unbind_all(&control, &name).await?;
