@@ -3,16 +3,21 @@
 use std::fmt;
 use std::io;
 use std::path::PathBuf;
+use std::pin::Pin;
 use std::str::FromStr;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use amq_protocol::uri::{AMQPScheme, AMQPUri};
 use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::net::tcp::OwnedReadHalf;
 use tokio_rustls::TlsConnector;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::BrokerError;
 use super::tls::{self, Identity, TlsError};
@@ -24,24 +29,39 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const HEARTBEAT: u16 = 10;
 
 /// One `--amqp-url`. It prints without its login.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Node(pub(super) AMQPUri);
+#[derive(Clone)]
+pub struct Node {
+    uri: AMQPUri,
+    /// Cancelled, and replaced, to end the connections that there are.
+    stay: Arc<Mutex<CancellationToken>>,
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        self.uri == other.uri
+    }
+}
 
 impl Node {
+    /// Cancelled when the node is next [left](Broker::leave).
+    pub(super) fn stay(&self) -> CancellationToken {
+        self.stay.lock().expect("no holder panics").clone()
+    }
+
     pub fn vhost(&self) -> &str {
-        &self.0.vhost
+        &self.uri.vhost
     }
 
     pub fn user(&self) -> &str {
-        &self.0.authority.userinfo.username
+        &self.uri.authority.userinfo.username
     }
 
     pub(super) fn host(&self) -> &str {
-        self.0.authority.host.trim_matches(['[', ']'])
+        self.uri.authority.host.trim_matches(['[', ']'])
     }
 
     pub(super) fn uses_tls(&self) -> bool {
-        self.0.scheme == AMQPScheme::AMQPS
+        self.uri.scheme == AMQPScheme::AMQPS
     }
 }
 
@@ -61,13 +81,13 @@ impl FromStr for Node {
             return Err("the vhost or the user name is longer than 255 bytes");
         }
         uri.query.heartbeat.get_or_insert(HEARTBEAT);
-        Ok(Self(uri))
+        Ok(Self { uri, stay: Arc::default() })
     }
 }
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.0.authority.host, self.0.authority.port)
+        write!(f, "{}:{}", self.uri.authority.host, self.uri.authority.port)
     }
 }
 
@@ -125,6 +145,16 @@ impl Broker {
         self.nodes[0].user()
     }
 
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    /// Ends every connection to `node`, and has new ones try `other` first.
+    pub fn leave(&self, node: &Node, other: &Node) {
+        self.preferred.store(self.nodes.iter().position(|known| known == other).unwrap_or(0), Ordering::Relaxed);
+        std::mem::take(&mut *node.stay.lock().expect("no holder panics")).cancel();
+    }
+
     /// A socket to some node for someone else's login, and so without Holdover's certificate.
     pub async fn dial_for_client(&self) -> Result<Box<dyn Socket>, BrokerError> {
         self.on_any_node(|node| dial(node, self.anonymous_tls.clone())).await
@@ -139,12 +169,13 @@ impl Broker {
         let mut failure = BrokerError::Silent(CONNECT_TIMEOUT);
         for index in (first..self.nodes.len()).chain(0..first) {
             let node = &self.nodes[index];
-            let limit = node.0.query.connection_timeout.map_or(CONNECT_TIMEOUT, Duration::from_millis);
+            let limit = node.uri.query.connection_timeout.map_or(CONNECT_TIMEOUT, Duration::from_millis);
             let timed_out =
                 || BrokerError::Unreachable { address: node.to_string(), source: io::ErrorKind::TimedOut.into() };
             match tokio::time::timeout(limit, connect(node)).await.unwrap_or_else(|_| Err(timed_out())) {
                 Ok(connected) => {
-                    self.preferred.store(index, Ordering::Relaxed);
+                    // Unless the preferred node has been left meanwhile.
+                    let _ = self.preferred.compare_exchange(first, index, Ordering::Relaxed, Ordering::Relaxed);
                     return Ok(connected);
                 }
                 Err(error) if failure.closed().is_none() => failure = error,
@@ -162,7 +193,7 @@ impl Broker {
 
     /// Holdover's login and TLS settings. Files are read each time, so that rotated secrets are picked up.
     pub(super) fn login(&self, node: &Node, vhost: &str) -> Result<(AMQPUri, Option<Arc<ClientConfig>>), BrokerError> {
-        let mut uri = AMQPUri { vhost: vhost.to_owned(), ..node.0.clone() };
+        let mut uri = AMQPUri { vhost: vhost.to_owned(), ..node.uri.clone() };
         if let Some(path) = &self.password_file {
             let password = crate::text_file::read_secret(path);
             uri.authority.userinfo.password =
@@ -185,10 +216,32 @@ impl Broker {
 
 pub(super) async fn dial(node: &Node, tls: Option<Arc<ClientConfig>>) -> Result<Box<dyn Socket>, BrokerError> {
     let unreachable = |source| BrokerError::Unreachable { address: node.to_string(), source };
-    let socket = TcpStream::connect((node.host(), node.0.authority.port)).await.map_err(unreachable)?;
+    let left = Box::pin(node.stay().cancelled_owned());
+    let socket = TcpStream::connect((node.host(), node.uri.authority.port)).await.map_err(unreachable)?;
     socket.set_nodelay(true)?;
+    let (reader, writer) = socket.into_split();
+    let socket = tokio::io::join(UntilLeft { reader, left }, writer);
     let Some(tls) = tls.filter(|_| node.uses_tls()) else { return Ok(Box::new(socket)) };
     let failed = |source| BrokerError::Tls { address: node.to_string(), source };
     let name = ServerName::try_from(node.host().to_owned()).map_err(io::Error::other).map_err(failed)?;
     Ok(Box::new(TlsConnector::from(tls).connect(name, socket).await.map_err(failed)?))
+}
+
+/// What a connection ends with when its node is left.
+pub(super) fn left_node() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, "its node is cut off from the cluster")
+}
+
+struct UntilLeft {
+    reader: OwnedReadHalf,
+    left: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl AsyncRead for UntilLeft {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        match Pin::new(&mut self.reader).poll_read(cx, buffer) {
+            Poll::Pending => self.left.as_mut().poll(cx).map(|()| Err(left_node())),
+            read => read,
+        }
+    }
 }

@@ -8,8 +8,10 @@ use lapin::tcp::{AsyncTcpStream, RustlsConnector};
 use lapin::types::FieldTable;
 use lapin::{Channel, Connection, ConnectionProperties, ExchangeKind, Queue};
 use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
 
-use super::{Broker, BrokerError, Closed};
+use super::broker::left_node;
+use super::{Broker, BrokerError, Closed, Node};
 use crate::codec::clip;
 
 /// A cluster without a majority leaves requests unanswered.
@@ -18,6 +20,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Control {
     connection: Connection,
+    node: Node,
+    stay: CancellationToken,
     /// Requests take turns, since a refusal closes the channel under any that run beside it.
     channel: Mutex<Option<Channel>>,
     /// For [`Control::ask_about`]. Opened when first needed.
@@ -27,41 +31,49 @@ pub struct Control {
 impl Control {
     /// Connects to any node. `role` shows in the broker's list of connections.
     pub async fn connect(broker: &Broker, vhost: &str, role: &str) -> Result<Self, BrokerError> {
-        let connection = broker.on_any_node(|node| async move {
-            let (uri, tls) = broker.login(node, vhost)?;
-            let (host, tls) = (node.host().to_owned(), tls.filter(|_| node.uses_tls()).map(RustlsConnector::from));
-            let properties = ConnectionProperties::default().with_connection_name(format!("holdover {role}").into());
-            let connecting = Connection::connector(
-                uri,
-                lapin::runtime::default_runtime()?,
-                async move |uri, runtime| {
-                    let address = runtime.to_socket_addrs((host.clone(), uri.authority.port));
-                    let socket = AsyncTcpStream::connect(&runtime, address).await?;
-                    Ok(match &tls {
-                        Some(tls) => socket.into_rustls(tls, &host).await?,
-                        None => socket,
-                    })
-                },
-                properties,
-            );
-            connecting.await.map_err(|error| match error.kind() {
-                lapin::ErrorKind::IOError(cause) => {
-                    let (address, source) = (node.to_string(), std::io::Error::new(cause.kind(), cause.clone()));
-                    match cause.kind() {
-                        std::io::ErrorKind::InvalidData if node.uses_tls() => BrokerError::Tls { address, source },
-                        _ => BrokerError::Unreachable { address, source },
-                    }
+        broker.on_any_node(|node| Self::connect_to(broker, node, vhost, role)).await
+    }
+
+    /// Has no timeout of its own.
+    pub async fn connect_to(broker: &Broker, node: &Node, vhost: &str, role: &str) -> Result<Self, BrokerError> {
+        let stay = node.stay();
+        let (uri, tls) = broker.login(node, vhost)?;
+        let (host, tls) = (node.host().to_owned(), tls.filter(|_| node.uses_tls()).map(RustlsConnector::from));
+        let properties = ConnectionProperties::default().with_connection_name(format!("holdover {role}").into());
+        let connecting = Connection::connector(
+            uri,
+            lapin::runtime::default_runtime()?,
+            async move |uri, runtime| {
+                let address = runtime.to_socket_addrs((host.clone(), uri.authority.port));
+                let socket = AsyncTcpStream::connect(&runtime, address).await?;
+                Ok(match &tls {
+                    Some(tls) => socket.into_rustls(tls, &host).await?,
+                    None => socket,
+                })
+            },
+            properties,
+        );
+        let connection = connecting.await.map_err(|error| match error.kind() {
+            lapin::ErrorKind::IOError(cause) => {
+                let (address, source) = (node.to_string(), std::io::Error::new(cause.kind(), cause.clone()));
+                match cause.kind() {
+                    std::io::ErrorKind::InvalidData if node.uses_tls() => BrokerError::Tls { address, source },
+                    _ => BrokerError::Unreachable { address, source },
                 }
-                lapin::ErrorKind::ProtocolError(_) => error.into(),
-                // What lapin says of a peer that hangs up at once depends on which of its threads notices.
-                _ => BrokerError::Unreachable { address: node.to_string(), source: std::io::Error::other(error) },
-            })
-        });
-        Ok(Self { connection: connection.await?, channel: Mutex::default(), spare: Mutex::default() })
+            }
+            lapin::ErrorKind::ProtocolError(_) => error.into(),
+            // What lapin says of a peer that hangs up at once depends on which of its threads notices.
+            _ => BrokerError::Unreachable { address: node.to_string(), source: std::io::Error::other(error) },
+        })?;
+        Ok(Self { connection, node: node.clone(), stay, channel: Mutex::default(), spare: Mutex::default() })
+    }
+
+    pub fn node(&self) -> &Node {
+        &self.node
     }
 
     pub fn is_connected(&self) -> bool {
-        self.connection.status().connected()
+        self.connection.status().connected() && !self.stay.is_cancelled()
     }
 
     /// Runs requests on a channel, which is replaced if the broker has closed it.
@@ -79,7 +91,11 @@ impl Control {
             *idle = Some(channel);
             Ok(answer)
         });
-        answer.await.unwrap_or(Err(BrokerError::Silent(REQUEST_TIMEOUT)))
+        self.stay
+            .run_until_cancelled(answer)
+            .await
+            .ok_or_else(left_node)?
+            .unwrap_or(Err(BrokerError::Silent(REQUEST_TIMEOUT)))
     }
 
     pub async fn exchange_exists(&self, name: &str) -> Result<bool, BrokerError> {

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::declare::{self, Front};
 use super::ownership::Standing;
+use super::partition::declare_ingress_or_leave;
 use super::{DelayedExchange, Plan, Rounds, names};
 use crate::amqp::{Broker, BrokerError, Closed, Control};
 use crate::context::{Context, Retry};
@@ -122,7 +123,7 @@ impl Topology {
         control: &Arc<Control>,
         check: &mut Check,
     ) -> Result<Infallible, BrokerError> {
-        declare::ingress(control).await?;
+        declare_ingress_or_leave(broker, &self.vhost, control).await?;
         let mut fronts = Vec::new();
         for exchange in &self.plan.delayed_exchange {
             fronts.push((exchange, self.open(broker, control, exchange, true).await?));
@@ -137,7 +138,7 @@ impl Topology {
                 () = self.rounds.wait(POLL) => false,
             };
             if is_damaged || polls.next() == Some(POLLS_PER_REDECLARE) || !ingress_exists(control).await? {
-                declare::ingress(control).await?;
+                declare_ingress_or_leave(broker, &self.vhost, control).await?;
             }
             for _ in 0..fronts.len().min(FRONTS_PER_POLL) {
                 turn = (turn + 1) % fronts.len();

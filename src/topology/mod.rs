@@ -12,6 +12,7 @@ pub mod inlet;
 mod keeper;
 pub mod names;
 mod ownership;
+mod partition;
 mod plan;
 mod rounds;
 mod ttl_queue;

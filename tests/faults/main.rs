@@ -15,6 +15,7 @@ mod faults;
 mod fleet;
 mod history;
 mod line;
+mod partition;
 mod records;
 
 use std::time::{Duration, Instant};
@@ -28,6 +29,9 @@ use tokio_util::sync::CancellationToken;
 
 use self::faults::{Fault, World};
 use self::records::say;
+
+/// Two clusters at once would starve each other.
+static ONE_CLUSTER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_short_run_keeps_the_promises() {
@@ -51,6 +55,7 @@ async fn a_long_run_keeps_the_promises() {
 
 /// Strikes with each fault once, and then with more of them until `duration` is over.
 async fn run(faults: &[Fault], duration: Duration, seed: u64) {
+    let _turn = ONE_CLUSTER.lock().await;
     records::clear();
     let (mut world, mut rng) = (World::start().await, StdRng::seed_from_u64(seed));
     world.recover().await;
