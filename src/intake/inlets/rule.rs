@@ -1,12 +1,14 @@
 //! One inlet's consumer: what its deliveries mean, and its end when the exchange has gone.
 
+use std::pin::pin;
+
 use lapin::types::FieldTable;
 use tokio_util::sync::CancellationToken;
 
 use super::{Inlets, MEMORY, REVIEW};
-use crate::amqp::Link;
 use crate::amqp::content::Content;
 use crate::amqp::method::Deliver;
+use crate::amqp::{Control, Link};
 use crate::context::{Context, TaskError};
 use crate::intake::consumer::{self, Batch, CHANNEL, PREFETCH, Rule};
 use crate::intake::ingress::Ingress;
@@ -32,15 +34,19 @@ impl InletRule<'_> {
     pub async fn attempt(&mut self, check: &mut Check, stop: &CancellationToken) -> Result<(), TaskError> {
         let Self { context, topology, inlets, exchange, .. } = *self;
         let (inlet, front) = (self.inlet.clone(), names::front(exchange).unwrap_or_default());
+        let clear_away = async |control: &Control| {
+            inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
+            inlet.delete(control).await?;
+            // Last, so that a roll call finds what an interruption has left.
+            Beacon::of(exchange).delete(control).await
+        };
         let subscribe = async {
             consumer::wait_for_turn(context, topology, check).await?;
             let control = topology.in_place().await;
             let exists = async |name: &str| topology.exists(&context.broker, &control, name).await;
-            // Another sidecar has cleared it away.
+            // Another sidecar has cleared it away, or begun to.
             if !exists(&inlet.expired).await? && !exists(&front).await? {
-                inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
-                // If it was not a sidecar, this is left.
-                Beacon::of(exchange).delete(&control).await?;
+                clear_away(&control).await?;
                 return Err(TaskError::ConsumerCancelled);
             }
             inlet.declare(&control).await?;
@@ -60,18 +66,24 @@ impl InletRule<'_> {
                 if topology.exists(&context.broker, &control, &front).await.is_ok_and(|exists| !exists) {
                     inlet.unbind_all(&control).await?;
                     if inlet.is_empty(&control).await? {
-                        inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
-                        Beacon::of(exchange).delete(&control).await?;
-                        return inlet.delete(&control).await;
+                        return Ok::<_, TaskError>(control);
                     }
                 }
             }
         };
-        tokio::select! {
-            ended = consumer::drain(context, topology, link, &inlet.name, self, stop) => ended,
-            // Deleting the queue ends its consumer.
-            Err(error) = outlive_exchange => Err(TaskError::Broker(error)),
+        let leave = stop.child_token();
+        let mut drain = pin!(consumer::drain(context, topology, link, &inlet.name, self, &leave));
+        let control = tokio::select! {
+            ended = &mut drain => return ended,
+            outlived = outlive_exchange => outlived?,
+        };
+        leave.cancel();
+        drain.await?;
+        // The count left out what had been delivered and not yet stored.
+        if inlet.is_empty(&control).await? {
+            clear_away(&control).await?;
         }
+        Ok(())
     }
 
     /// The exchanges that a message has been through, the one that it was published to included.
