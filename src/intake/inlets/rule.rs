@@ -15,7 +15,7 @@ use crate::intake::ingress::Ingress;
 use crate::intake::parking::ParkingLog;
 use crate::message::admit::{Arrival, Unfit};
 use crate::message::properties::Properties;
-use crate::message::{death, delay};
+use crate::message::{Id, death, delay};
 use crate::status::Check;
 use crate::topology::inlet::{Beacon, Inlet};
 use crate::topology::{Topology, names};
@@ -96,6 +96,18 @@ impl InletRule<'_> {
         trail.push(self.exchange.into());
         trail
     }
+
+    fn remember(&self, id: Id, trail: Vec<String>) {
+        // A cycle through one inlet alone shows in the message's source.
+        if self.inlets.exchanges.borrow().len() < 2 {
+            return;
+        }
+        let mut trails = self.inlets.trails.lock().expect("no holder panics");
+        if trails.len() >= MEMORY {
+            trails.clear();
+        }
+        trails.insert(id, trail);
+    }
 }
 
 impl Rule for InletRule<'_> {
@@ -137,11 +149,7 @@ impl Rule for InletRule<'_> {
         };
         let held = held.inspect_err(|unfit| self.parking.note(&arrival, unfit));
         let operation = held.unwrap_or_else(|unfit| arrival.park(properties, &unfit.to_string(), ids));
-        let mut trails = self.inlets.trails.lock().expect("no holder panics");
-        if trails.len() >= MEMORY {
-            trails.clear();
-        }
-        trails.insert(operation.message.id(), trail);
+        self.remember(operation.message.id(), trail);
         batch.operations.push(operation);
     }
 }
