@@ -11,7 +11,7 @@ use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 use lapin::{Channel, ExchangeKind};
 
-use super::declare::{arguments, text};
+use super::declare::{arguments, delete_exchange, text};
 use super::names::{INGRESS, PREFIX};
 use crate::amqp::{BrokerError, Closed, Control};
 
@@ -42,9 +42,7 @@ pub async fn follow_latest_term(control: &Control) -> Result<u32, BrokerError> {
     let mut term = latest_term(control).await?;
     loop {
         if let Some(sign) = term.checked_sub(1).map(sign_name) {
-            let delete =
-                |channel: Channel| async move { channel.exchange_delete(sign.into(), Default::default()).await };
-            control.request(delete).await?;
+            delete_exchange(control, &sign).await?;
         }
         // In this order, whoever claims the next term takes the sign down after it was put up.
         declare(control, sign_name(term), FieldTable::default()).await?;

@@ -25,15 +25,12 @@ pub async fn ingress(control: &Control) -> Result<(), BrokerError> {
     control
         .request(|channel| async move {
             for (name, internal) in [(EXPIRED, true), (INGRESS, true), (RELAY, false), (ROLL_CALL, false)] {
-                let options = ExchangeDeclareOptions { durable: true, internal, ..Default::default() };
-                channel.exchange_declare(name.into(), ExchangeKind::Fanout, options, FieldTable::default()).await?;
+                durable_exchange(&channel, name, ExchangeKind::Fanout, internal).await?;
             }
             quorum_queue(&channel, EXPIRED, FieldTable::default()).await?;
             quorum_queue(&channel, INGRESS, intake_queue_arguments(EXPIRED)).await?;
             for (queue, exchange) in [(EXPIRED, EXPIRED), (INGRESS, INGRESS), (INGRESS, RELAY)] {
-                channel
-                    .queue_bind(queue.into(), exchange.into(), "".into(), Default::default(), FieldTable::default())
-                    .await?;
+                bind(&channel, queue, exchange, "").await?;
             }
             Ok(())
         })
@@ -51,6 +48,22 @@ pub fn intake_queue_arguments(expired: &str) -> FieldTable {
     ])
 }
 
+pub(super) async fn durable_exchange(
+    channel: &Channel,
+    name: &str,
+    kind: ExchangeKind,
+    internal: bool,
+) -> lapin::Result<()> {
+    let options = ExchangeDeclareOptions { durable: true, internal, ..Default::default() };
+    channel.exchange_declare(name.into(), kind, options, FieldTable::default()).await
+}
+
+pub(super) async fn bind(channel: &Channel, queue: &str, exchange: &str, routing_key: &str) -> lapin::Result<()> {
+    channel
+        .queue_bind(queue.into(), exchange.into(), routing_key.into(), Default::default(), FieldTable::default())
+        .await
+}
+
 pub async fn quorum_queue(channel: &Channel, name: &str, mut arguments: FieldTable) -> lapin::Result<()> {
     arguments.insert("x-queue-type".into(), text("quorum"));
     // -1 means no limit on 4.x, but "drop at the first requeue" on 3.x.
@@ -61,13 +74,12 @@ pub async fn quorum_queue(channel: &Channel, name: &str, mut arguments: FieldTab
 
 /// Declares a durable exchange.
 pub async fn exchange(control: &Control, name: &str, kind: &str) -> Result<(), BrokerError> {
-    let (kind, durable) =
-        (ExchangeKind::Custom(clip(kind).into()), ExchangeDeclareOptions { durable: true, ..Default::default() });
-    control
-        .request(
-            |channel| async move { channel.exchange_declare(name.into(), kind, durable, FieldTable::default()).await },
-        )
-        .await
+    let kind = ExchangeKind::Custom(clip(kind).into());
+    control.request(|channel| async move { durable_exchange(&channel, name, kind, false).await }).await
+}
+
+pub(super) async fn delete_exchange(control: &Control, name: &str) -> Result<(), BrokerError> {
+    control.request(|channel| async move { channel.exchange_delete(name.into(), Default::default()).await }).await
 }
 
 /// How a front is declared.

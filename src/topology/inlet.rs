@@ -6,7 +6,6 @@
 //! AMQP cannot list queues, so each inlet has a [`Beacon`], by which a sidecar finds those that it did not declare.
 
 use lapin::ExchangeKind;
-use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 
 use super::declare;
@@ -32,30 +31,20 @@ impl Inlet {
             [(&*self.expired, FieldTable::default()), (&*self.name, declare::intake_queue_arguments(&self.expired))];
         let declare = |channel: lapin::Channel| async move {
             for (name, arguments) in queues {
-                let options = ExchangeDeclareOptions { durable: true, internal: true, ..Default::default() };
                 declare::quorum_queue(&channel, name, arguments).await?;
-                channel.exchange_declare(name.into(), ExchangeKind::Fanout, options, FieldTable::default()).await?;
-                channel
-                    .queue_bind(name.into(), name.into(), "".into(), Default::default(), FieldTable::default())
-                    .await?;
+                declare::durable_exchange(&channel, name, ExchangeKind::Fanout, true).await?;
+                declare::bind(&channel, name, name, "").await?;
             }
             // Holdover's own markers come in by this way.
-            let (name, durable) = (&*self.name, ExchangeDeclareOptions { durable: true, ..Default::default() });
-            channel.exchange_declare(ANSWERS.into(), ExchangeKind::Direct, durable, FieldTable::default()).await?;
-            channel
-                .queue_bind(name.into(), ANSWERS.into(), name.into(), Default::default(), FieldTable::default())
-                .await
+            declare::durable_exchange(&channel, ANSWERS, ExchangeKind::Direct, false).await?;
+            declare::bind(&channel, &self.name, ANSWERS, &self.name).await
         };
         control.request(declare).await
     }
 
     /// Removes the bindings into the inlet, as the broker removes those into an exchange that is deleted.
     pub async fn unbind_all(&self, control: &Control) -> Result<(), BrokerError> {
-        control
-            .request(
-                |channel| async move { channel.exchange_delete(self.name.as_str().into(), Default::default()).await },
-            )
-            .await
+        declare::delete_exchange(control, &self.name).await
     }
 
     pub async fn is_empty(&self, control: &Control) -> Result<bool, BrokerError> {
@@ -94,12 +83,9 @@ impl Beacon {
 
     pub async fn declare(self, control: &Control) -> Result<(), BrokerError> {
         let declare = |channel: lapin::Channel| async move {
-            let (queue, durable) = (&*self.queue, ExchangeDeclareOptions { durable: true, ..Default::default() });
-            channel.exchange_declare(ROLL_CALL.into(), ExchangeKind::Fanout, durable, FieldTable::default()).await?;
-            declare::quorum_queue(&channel, queue, self.arguments).await?;
-            channel
-                .queue_bind(queue.into(), ROLL_CALL.into(), "".into(), Default::default(), FieldTable::default())
-                .await
+            declare::durable_exchange(&channel, ROLL_CALL, ExchangeKind::Fanout, false).await?;
+            declare::quorum_queue(&channel, &self.queue, self.arguments).await?;
+            declare::bind(&channel, &self.queue, ROLL_CALL, "").await
         };
         control.request(declare).await
     }

@@ -10,6 +10,7 @@ pub mod claims;
 pub mod declare;
 pub mod inlet;
 mod keeper;
+mod mailbox;
 pub mod names;
 mod ownership;
 mod partition;
@@ -18,6 +19,7 @@ mod rounds;
 mod ttl_queue;
 
 pub use keeper::Topology;
+pub use mailbox::Mailbox;
 pub use ownership::{Ownership, Role};
 pub use plan::{DelayedExchange, ExchangeSettings, Plan};
 pub use rounds::Rounds;

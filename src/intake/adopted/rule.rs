@@ -45,7 +45,7 @@ pub struct Facts<'a> {
     pub queue: &'a str,
     pub key_from: Option<KeyFrom>,
     pub dead_lettering: watch::Sender<DeadLettering>,
-    pub broker_clock: watch::Sender<Option<BrokerClock>>,
+    pub broker_clock: watch::Sender<BrokerClock>,
 }
 
 pub struct AdoptedRule<'a> {
@@ -153,7 +153,7 @@ impl<'a> AdoptedRule<'a> {
         if request.action == Action::Cancel {
             return Ok(arrival.hold(properties, &request, arrival.now.ceil(), ids)?);
         }
-        let age = self.facts.broker_clock.borrow().map_or(0, |clock| clock.age(headers, Instant::now()));
+        let age = self.facts.broker_clock.borrow().age(headers, Instant::now());
         let due = arrival.now.ceil().saturating_sub(age) + ttl.ok_or(Unfit::NoTtl)?.min(MAX_DELAY);
         let headers = Expiry { at: due, ..expiry }.record(headers)?;
         let properties = properties.with(Property::Headers, &headers[..]).with(Property::Expiration, None);

@@ -13,12 +13,11 @@ use tokio::time::{Instant, sleep_until};
 use super::{Adoption, Requests};
 use crate::amqp::content::Content;
 use crate::amqp::method::{self, Publish};
-use crate::amqp::protocol::{AMQPClass, basic, exchange, queue};
 use crate::amqp::{BrokerError, Closed, Event, Link};
 use crate::codec::clip;
 use crate::context::{Context, TaskError};
 use crate::message::properties::{Properties, Property};
-use crate::topology::names;
+use crate::topology::{Mailbox, names};
 
 const CHANNEL: u16 = 1;
 /// How often a sidecar that stands by asks whether the seat is still taken.
@@ -45,35 +44,11 @@ impl Seat {
         // In ASCII, or RabbitMQ 3 would drop the connection in place of saying that the seat is taken.
         let (checksum, queue) = (crc32fast::hash(queue.as_bytes()), queue.as_bytes().escape_ascii());
         let name = format!("{}.{checksum:08x}.{queue}", names::ADOPTED);
-        let name = clip(&name).to_owned();
-        let mut seat = Self { link, name: name.clone() };
-        match seat.open_mailbox(&name).await {
+        let mut seat = Self { link, name: clip(&name).into() };
+        match mailbox(&seat.name).open(&mut seat.link, CHANNEL).await {
             Err(error) if error.has_code(Closed::RESOURCE_LOCKED) => Ok(Claim::Lost(seat)),
             opened => opened.map(|()| Claim::Won(seat)),
         }
-    }
-
-    async fn open_mailbox(&mut self, name: &str) -> Result<(), BrokerError> {
-        self.link.open_channel(CHANNEL).await?;
-        self.declare_mailbox(name).await?;
-        let consume = basic::Consume { queue: name.into(), no_ack: true, ..Default::default() };
-        self.link.call(CHANNEL, AMQPClass::Basic(basic::AMQPMethod::Consume(consume))).await.map(drop)
-    }
-
-    async fn declare_mailbox(&mut self, name: &str) -> Result<(), BrokerError> {
-        let (exchange, name) = (|| names::ADOPTED.into(), || name.into());
-        let declare =
-            exchange::Declare { exchange: exchange(), kind: "direct".into(), durable: true, ..Default::default() };
-        let mailbox = queue::Declare { queue: name(), exclusive: true, ..Default::default() };
-        let bind = queue::Bind { queue: name(), exchange: exchange(), routing_key: name(), ..Default::default() };
-        for request in [
-            AMQPClass::Exchange(exchange::AMQPMethod::Declare(declare)),
-            AMQPClass::Queue(queue::AMQPMethod::Declare(mailbox)),
-            AMQPClass::Queue(queue::AMQPMethod::Bind(bind)),
-        ] {
-            self.link.call(CHANNEL, request).await?;
-        }
-        Ok(())
     }
 
     /// For the holder: answers other sidecars' barriers until the seat is lost.
@@ -104,7 +79,7 @@ impl Seat {
                     }
                 }
                 () = sleep_until(declared_at + REDECLARE) => {
-                    self.declare_mailbox(&self.name.clone()).await?;
+                    mailbox(&self.name).declare(&mut self.link, CHANNEL).await?;
                     declared_at = Instant::now();
                 }
             }
@@ -114,7 +89,7 @@ impl Seat {
     /// For the others: passes barriers on to the holder, and returns when there is none.
     pub async fn stand_by(&mut self, requests: &mut Requests) -> Result<(), TaskError> {
         let address = format!("{}.reply.{:032x}", names::ADOPTED, rand::random::<u128>());
-        self.open_mailbox(&address).await?;
+        mailbox(&address).open(&mut self.link, CHANNEL).await?;
         let knock = Properties::default();
         let call = knock.with(Property::Type, BARRIER).with(Property::ReplyTo, address.as_bytes());
         let (mut watchers, mut knocks) = (HashMap::new(), tokio::time::interval(KNOCK));
@@ -168,6 +143,10 @@ impl Seat {
     pub async fn leave(self) {
         self.link.close().await;
     }
+}
+
+fn mailbox(name: &str) -> Mailbox<'_> {
+    Mailbox { exchange: names::ADOPTED, routing_key: name, queue: name }
 }
 
 fn reply_address(call: &Content) -> Option<&[u8]> {

@@ -115,14 +115,13 @@ impl<'a> Tenure<'a> {
             queue,
             key_from: topology.plan.queue.get(queue).and_then(|settings| settings.key_from),
             dead_lettering: watch::Sender::new(dead_lettering),
-            broker_clock: watch::Sender::new(reading.flatten()),
+            broker_clock: watch::Sender::new(reading),
         };
         let follow = async {
-            let may_stamp = reading != Some(None);
             tokio::select! {
                 ended = follow_consumers(inspection) => ended,
                 ended = follow_settings(inspection, &facts.dead_lettering) => ended,
-                never = BrokerClock::follow(&context.broker, facts.vhost, &facts.broker_clock), if may_stamp => Ok(never),
+                never = BrokerClock::follow(&context.broker, facts.vhost, &facts.broker_clock) => Ok(never),
             }
         };
         let mut rule = AdoptedRule::new(context, &facts, &mut self.requests);
@@ -151,7 +150,7 @@ async fn beside<E: Into<Obstacle>>(
     Err(failure.into())
 }
 
-async fn subscribe(inspection: Inspection<'_>) -> Result<(Link, DeadLettering, Option<Option<BrokerClock>>), Obstacle> {
+async fn subscribe(inspection: Inspection<'_>) -> Result<(Link, DeadLettering, BrokerClock), Obstacle> {
     let Inspection { context, topology, queue } = inspection;
     loop {
         let dead_lettering = inspection.dead_lettering().await?;

@@ -11,11 +11,10 @@ use super::markers::Markers;
 use super::parcel::Parcel;
 use crate::amqp::content::Content;
 use crate::amqp::method::{self, Publish};
-use crate::amqp::protocol::{AMQPClass, basic, exchange, queue};
 use crate::amqp::{BrokerError, Event, Link};
 use crate::context::{Context, TaskError};
 use crate::message::properties::Properties;
-use crate::topology::{Topology, names};
+use crate::topology::{Mailbox, Topology, names};
 
 const CHANNEL: u16 = 1;
 const ANSWER_CHANNEL: u16 = 2;
@@ -127,26 +126,10 @@ impl Courier {
     }
 }
 
-/// Consumes from a queue that lasts as long as the connection.
 async fn subscribe_to_answers(link: &mut Link, address: &str) -> Result<(), BrokerError> {
     // The broker may not have noticed yet that the last connection has gone, so its name cannot be used again.
     let name = format!("{}.{:016x}", names::ANSWERS, rand::random::<u64>());
-    let (queue, exchange) = (|| name.as_str().into(), || names::ANSWERS.into());
-    let answers =
-        exchange::Declare { exchange: exchange(), kind: "direct".into(), durable: true, ..Default::default() };
-    let own = queue::Declare { queue: queue(), exclusive: true, ..Default::default() };
-    let bind = queue::Bind { queue: queue(), exchange: exchange(), routing_key: address.into(), ..Default::default() };
-    let consume = basic::Consume { queue: queue(), no_ack: true, ..Default::default() };
-    link.open_channel(ANSWER_CHANNEL).await?;
-    for request in [
-        AMQPClass::Exchange(exchange::AMQPMethod::Declare(answers)),
-        AMQPClass::Queue(queue::AMQPMethod::Declare(own)),
-        AMQPClass::Queue(queue::AMQPMethod::Bind(bind)),
-        AMQPClass::Basic(basic::AMQPMethod::Consume(consume)),
-    ] {
-        link.call(ANSWER_CHANNEL, request).await?;
-    }
-    Ok(())
+    Mailbox { exchange: names::ANSWERS, routing_key: address, queue: &name }.open(link, ANSWER_CHANNEL).await
 }
 
 fn take_answer(context: &Context, markers: &Markers, content: &Content) {

@@ -38,7 +38,7 @@ const FIRST_RESEND: Duration = Duration::from_secs(1);
 pub struct Ingress {
     errands: mpsc::Sender<Errand>,
     markers: Arc<Markers>,
-    broker_clock: watch::Sender<Option<BrokerClock>>,
+    broker_clock: watch::Sender<BrokerClock>,
     /// The exchanges whose inlets have answered a roll call, until they are served.
     pub(super) announced: watch::Sender<BTreeSet<String>>,
 }
@@ -143,23 +143,23 @@ impl Ingress {
         let subscribe = async {
             consumer::wait_for_turn(context, topology, check).await?;
             // Only what comes through an open front is asked for its age.
-            let has_open_front = !topology.plan.delayed_exchange.is_empty();
-            let reading =
-                if has_open_front { BrokerClock::read(&context.broker, &topology.vhost).await } else { Some(None) };
-            self.broker_clock.send_replace(reading.unwrap_or_default());
+            self.broker_clock.send_replace(match topology.plan.delayed_exchange.is_empty() {
+                true => BrokerClock::Unused,
+                false => BrokerClock::read(&context.broker, &topology.vhost).await,
+            });
             let mut link = Link::connect(&context.broker, &topology.vhost, "ingress").await?;
             link.open_channel(CHANNEL).await?;
             for queue in [names::EXPIRED, names::INGRESS] {
                 link.consume(CHANNEL, queue, PREFETCH, FieldTable::default()).await?;
             }
-            Ok::<_, TaskError>((link, reading != Some(None)))
+            Ok::<_, TaskError>(link)
         };
-        let Some((link, may_stamp)) = stop.run_until_cancelled(subscribe).await.transpose()? else { return Ok(()) };
+        let Some(link) = stop.run_until_cancelled(subscribe).await.transpose()? else { return Ok(()) };
         check.pass();
         let mut rule = IngressRule::new(context, topology, self);
         tokio::select! {
             ended = consumer::drain(context, topology, link, names::INGRESS, &mut rule, stop) => ended,
-            never = BrokerClock::follow(&context.broker, &topology.vhost, &self.broker_clock), if may_stamp => match never {},
+            never = BrokerClock::follow(&context.broker, &topology.vhost, &self.broker_clock) => match never {},
         }
     }
 }

@@ -65,7 +65,7 @@ impl<'a> IngressRule<'a> {
 
     fn hold(&self, arrival: &Arrival<'_>, properties: &[u8], has_expired: bool) -> Result<Operation, Unfit> {
         let clock = *self.ingress.broker_clock.borrow();
-        let age = |headers: Table<'_>| clock.map_or(0, |clock| clock.age(headers, Instant::now()));
+        let age = |headers: Table<'_>| clock.age(headers, Instant::now());
         let key_from = self.topology.plan.key_from(arrival.exchange);
         arrival.hold_delivery(properties, key_from, has_expired, age, &self.context.ids)
     }
