@@ -106,12 +106,8 @@ impl Management {
         unless_missing(self.send(Method::DELETE, path, |request| request).await).map(drop)
     }
 
-    pub async fn queue(&self, vhost: &str, name: &str) -> Result<Option<Queue>, ManagementError> {
-        // The statistics lag by seconds; without them the broker reads the policy as it is now.
-        unless_missing(self.get_with(&["queues", vhost, name], &[("disable_stats", "true")]).await)
-    }
-
     pub async fn queues(&self, vhost: &str) -> Result<Vec<Queue>, ManagementError> {
+        // The statistics lag by seconds; without them the broker reads the policy as it is now.
         self.get_with(&["queues", vhost], &[("disable_stats", "true")]).await
     }
 
@@ -137,17 +133,6 @@ impl Management {
     pub async fn exchanges(&self, vhost: Option<&str>) -> Result<Vec<Exchange>, ManagementError> {
         let path: Vec<_> = ["exchanges"].into_iter().chain(vhost).collect();
         self.get_with(&path, &[("disable_stats", "true")]).await
-    }
-
-    /// Those of one queue. They come from the statistics, so a new one may take seconds to show.
-    pub async fn consumers(&self, vhost: &str, queue: &str) -> Result<Vec<Consumer>, ManagementError> {
-        #[derive(Deserialize)]
-        struct Details {
-            #[serde(default)]
-            consumer_details: Vec<Consumer>,
-        }
-        let details = self.get_with::<Details>(&["queues", vhost, queue], &[("columns", "consumer_details")]).await;
-        Ok(unless_missing(details)?.map_or_else(Vec::new, |details| details.consumer_details))
     }
 
     async fn send(
@@ -258,12 +243,6 @@ impl Binding {
     pub fn leads_to_exchange(&self, name: &str) -> bool {
         self.destination_type == Resource::Exchange && self.destination == name
     }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub struct Consumer {
-    #[serde(rename = "consumer_tag")]
-    pub tag: String,
 }
 
 /// Reads a table, which the broker writes as `[]` or `null` in some places when it is empty.
