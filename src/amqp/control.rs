@@ -123,7 +123,7 @@ impl Control {
     }
 
     /// Whether any broker can refuse a request that has this name in it. RabbitMQ 3 drops the connection when an
-    /// error would quote a name beyond Latin-1.
+    /// error would quote a name beyond Latin-1, and quotes one within it in bytes that lapin cannot read.
     pub fn is_quotable(name: &str) -> bool {
         name.is_ascii()
     }
@@ -148,7 +148,14 @@ impl Control {
         };
         let answer = ask(&spare).await;
         *idle = answer.is_ok().then_some(spare);
-        answer.or_else(|error| if error.has_code(Closed::INTERNAL_ERROR) { Ok(on_error) } else { Err(error) })
+        answer.or_else(|error| if is_failure_to_quote(&error) { Ok(on_error) } else { Err(error) })
+    }
+}
+
+fn is_failure_to_quote(error: &BrokerError) -> bool {
+    match error {
+        BrokerError::Client(error) => matches!(error.kind(), lapin::ErrorKind::ParsingError(_)),
+        error => error.has_code(Closed::INTERNAL_ERROR),
     }
 }
 
