@@ -6,9 +6,9 @@ use lapin::types::FieldTable;
 use tokio_util::sync::CancellationToken;
 
 use super::{Inlets, MEMORY, REVIEW};
+use crate::amqp::Link;
 use crate::amqp::content::Content;
 use crate::amqp::method::Deliver;
-use crate::amqp::{Control, Link};
 use crate::context::{Context, TaskError};
 use crate::intake::consumer::{self, Batch, CHANNEL, PREFETCH, Rule};
 use crate::intake::ingress::Ingress;
@@ -34,19 +34,15 @@ impl InletRule<'_> {
     pub async fn attempt(&mut self, check: &mut Check, stop: &CancellationToken) -> Result<(), TaskError> {
         let Self { context, topology, inlets, exchange, .. } = *self;
         let (inlet, front) = (self.inlet.clone(), names::front(exchange).unwrap_or_default());
-        let clear_away = async |control: &Control| {
-            inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
-            inlet.delete(control).await?;
-            // Last, so that a roll call finds what an interruption has left.
-            Beacon::of(exchange).delete(control).await
-        };
+        let forget = || inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
         let subscribe = async {
             consumer::wait_for_turn(context, topology, check).await?;
             let control = topology.in_place().await;
             let exists = async |name: &str| topology.exists(&context.broker, &control, name).await;
             // Another sidecar has cleared it away, or begun to.
             if !exists(&inlet.expired).await? && !exists(&front).await? {
-                clear_away(&control).await?;
+                forget();
+                Beacon::of(exchange).delete(&control).await?;
                 return Err(TaskError::ConsumerCancelled);
             }
             inlet.declare(&control).await?;
@@ -81,7 +77,10 @@ impl InletRule<'_> {
         drain.await?;
         // The count left out what had been delivered and not yet stored.
         if inlet.is_empty(&control).await? {
-            clear_away(&control).await?;
+            forget();
+            inlet.delete(&control).await?;
+            // Last, so that a roll call finds what an interruption has left.
+            Beacon::of(exchange).delete(&control).await?;
         }
         Ok(())
     }
