@@ -1,28 +1,31 @@
 //! Spaces out the polls of all vhosts, so that an idle sidecar does no more with hundreds of them than with ten.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::{Interval, MissedTickBehavior};
 
 /// The least time between two polls, in whichever vhosts.
 const SPACING: Duration = Duration::from_millis(25);
 
 /// Shared by all vhosts.
-#[derive(Clone, Debug, Default)]
-pub struct Rounds {
-    latest_turn: Arc<Mutex<Option<Instant>>>,
+#[derive(Clone, Debug)]
+pub struct Rounds(Arc<Mutex<Interval>>);
+
+impl Default for Rounds {
+    fn default() -> Self {
+        let mut turns = tokio::time::interval(SPACING);
+        turns.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self(Arc::new(Mutex::new(turns)))
+    }
 }
 
 impl Rounds {
-    /// Waits for `pause`, and then for those who came earlier.
+    /// Waits for `pause`, and then for those who came earlier. Cancelled, it uses up no turn.
     pub async fn wait(&self, pause: Duration) {
         tokio::time::sleep(pause).await;
-        tokio::time::sleep_until(self.book(Instant::now()).into()).await;
-    }
-
-    fn book(&self, now: Instant) -> Instant {
-        let mut latest = self.latest_turn.lock().expect("no holder panics");
-        let turn = latest.map_or(now, |latest| now.max(latest + SPACING));
-        *latest.insert(turn)
+        self.0.lock().await.tick().await;
     }
 }
 
@@ -30,11 +33,10 @@ impl Rounds {
 mod tests {
     use super::*;
 
-    #[test]
-    fn turns_are_spaced_and_unused_ones_are_not_saved_up() {
-        let (rounds, start) = (Rounds::default(), Instant::now());
-        for now in [start, start + 100 * SPACING] {
-            assert_eq!([0; 3].map(|_| rounds.book(now)), [now, now + SPACING, now + 2 * SPACING]);
-        }
+    #[tokio::test]
+    async fn those_who_come_together_take_turns() {
+        let (began, rounds) = (tokio::time::Instant::now(), Rounds::default());
+        futures_util::future::join_all([Duration::ZERO; 5].map(|pause| rounds.wait(pause))).await;
+        assert!(began.elapsed() >= 4 * SPACING);
     }
 }
