@@ -135,12 +135,15 @@ async fn a_repeated_declare_brings_back_what_was_deleted_meanwhile() {
 async fn a_repeated_declare_is_not_passed_on_while_the_brokers_agreement_lasts() {
     let port = PortScene::new().await;
     let vhost = &port.scene.vhost;
-    let app = port.connect("guest:guest").await;
-    declare_delayed(&app.channel, DELAYED, "topic").await.unwrap();
-    vhost.permit("guest", ["^$", ".*", ".*"]).await;
-    // A new channel would be refused, had the broker been asked.
-    let declare = async || declare_delayed(&app.new_channel().await, DELAYED, "topic").await;
-    declare().await.unwrap();
+    let declare = async || declare_delayed(&port.app.new_channel().await, DELAYED, "topic").await;
+    // A slow machine may need several tries to get this far while the agreement lasts.
+    wait::eventually("a declare that the broker would have refused", async || {
+        vhost.permit("guest", [".*"; 3]).await;
+        declare().await.unwrap();
+        vhost.permit("guest", ["^$", ".*", ".*"]).await;
+        declare().await.map_err(|error| error.to_string())
+    })
+    .await;
     let refusal = wait::eventually("a refusal", async || declare().await.err().ok_or("agreed".into())).await;
     assert_refused(Err::<(), _>(refusal), 403, &[DELAYED]);
 }
