@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use redb::backends::FileBackend;
 use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
 
-use super::buckets::{self, CHUNKS, ChunkKey, Contents, DIRECTORY, Start, Summary};
+use super::buckets;
+use super::directory::{DIRECTORY, SlotKey, Summary};
 use super::journal::Files;
+use super::log::{CHUNKS, Contents, ReadOnlyLogs, TAILS, WritableLogs};
 use super::overlay::{LaneId, Overlay};
 use super::{Sizes, open_private};
 use crate::store::{Result, StoreError};
@@ -67,8 +69,8 @@ impl Meta {
 /// The file as of one commit.
 pub struct Tables {
     pub meta: Meta,
-    pub directory: ReadOnlyTable<Start, Summary>,
-    pub chunks: ReadOnlyTable<ChunkKey, &'static [u8]>,
+    pub directory: ReadOnlyTable<SlotKey, Summary>,
+    pub logs: ReadOnlyLogs,
     pub rows: ReadOnlyTable<&'static [u8], &'static [u8]>,
     pub minutes: ReadOnlyTable<(LaneId, u64), [u32; 60]>,
 }
@@ -97,6 +99,7 @@ impl RedbFile {
             meta.journal_in_use = true;
             transaction.open_table(DIRECTORY)?;
             transaction.open_table(CHUNKS)?;
+            transaction.open_table(TAILS)?;
             transaction.open_table(ROWS)?;
             transaction.open_table(MINUTES)?;
             Ok(())
@@ -123,7 +126,7 @@ impl RedbFile {
         Ok(Tables {
             meta: Meta::read(&transaction.open_table(META)?, &self.path)?.ok_or(StoreError::Closed)?,
             directory: transaction.open_table(DIRECTORY)?,
-            chunks: transaction.open_table(CHUNKS)?,
+            logs: ReadOnlyLogs { chunks: transaction.open_table(CHUNKS)?, tails: transaction.open_table(TAILS)? },
             rows: transaction.open_table(ROWS)?,
             minutes: transaction.open_table(MINUTES)?,
         })
@@ -149,12 +152,13 @@ impl RedbFile {
             }
             let mut buckets = buckets::Writer {
                 directory: transaction.open_table(DIRECTORY)?,
-                chunks: transaction.open_table(CHUNKS)?,
-                next_id: meta.last_bucket,
+                logs: WritableLogs { chunks: transaction.open_table(CHUNKS)?, tails: transaction.open_table(TAILS)? },
+                last_id: meta.last_bucket,
                 bucket_size: self.sizes.bucket,
+                scratch: &mut scratch,
             };
-            buckets.apply(overlay, &mut scratch)?;
-            (meta.generation, meta.last_bucket) = (overlay.generation, buckets.next_id);
+            buckets.apply(overlay)?;
+            (meta.generation, meta.last_bucket) = (overlay.generation, buckets.last_id);
 
             let mut rows = transaction.open_table(ROWS)?;
             for (name, value) in &overlay.rows {

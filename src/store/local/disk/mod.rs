@@ -2,13 +2,15 @@
 //!
 //! redb copies every page that a commit touches, and due times touch pages all over. So a change is made
 //! durable by one append to the `journal`, and kept in the `overlay`. A full overlay is frozen, and another
-//! thread moves it into the redb `file` in one transaction, as appends to `buckets`. A `view` reads through
-//! both overlays to the file.
+//! thread moves it into the redb `file` in one transaction, as appends to `buckets`. There the `directory`
+//! says which bucket has a slot, and each bucket's bytes are a `log`. A `view` reads through both overlays to the file.
 
 mod buckets;
 mod checkpointer;
+mod directory;
 mod file;
 mod journal;
+mod log;
 mod overlay;
 mod view;
 
@@ -36,7 +38,7 @@ const RETRY: Duration = Duration::from_secs(1);
 pub struct Sizes {
     /// An overlay is frozen at this weight, or with this much in its journal.
     pub overlay: usize,
-    /// A bucket is split at one to three times this size.
+    /// A bucket is split at one to two times this size.
     pub bucket: usize,
     /// What all vhosts together keep in memory of their next messages.
     pub lookahead: usize,
@@ -44,7 +46,7 @@ pub struct Sizes {
 
 impl Default for Sizes {
     fn default() -> Self {
-        Self { overlay: 8 << 20, bucket: 3 << 19, lookahead: 2 << 20 }
+        Self { overlay: 8 << 20, bucket: 3 << 20, lookahead: 2 << 20 }
     }
 }
 

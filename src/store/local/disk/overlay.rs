@@ -103,7 +103,7 @@ impl Overlay {
     /// The patches of a lane from `from` on, up to `end` if there is one.
     pub fn range(&self, from: Slot, end: Option<Position>) -> impl Iterator<Item = (Position, &Patch)> + Clone {
         let end = Slot { lane: from.lane, position: end.unwrap_or(Position::LAST) };
-        self.slots.range(from..end).map(|(slot, patch)| (slot.position, patch))
+        self.slots.range(from.min(end)..end).map(|(slot, patch)| (slot.position, patch))
     }
 }
 

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use redb::ReadableTable;
 
-use super::buckets::{self, Contents};
+use super::directory::locate;
 use super::file::Tables;
+use super::log::Contents;
 use super::overlay::{LaneId, Overlay, Slot, patched};
 use crate::message::Position;
 use crate::store::Result;
@@ -53,9 +54,9 @@ impl View {
         from: Slot,
         mut visit: impl FnMut(Position, &[u8]) -> ControlFlow<()>,
     ) -> Result<Option<Position>> {
-        let (bucket, end) = buckets::locate(&self.tables.directory, from)?;
+        let (bucket, end) = locate(&self.tables.directory, from)?;
         if let Some(bucket) = bucket {
-            self.contents.load(&self.tables.chunks, bucket)?;
+            self.contents.load(&self.tables.logs, bucket)?;
         }
         let stored = bucket.iter().flat_map(|_| self.contents.records_from(from.position));
         let frozen = self.frozen.iter().flat_map(|frozen| frozen.range(from, end));
