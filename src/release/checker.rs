@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::clock::Millis;
@@ -108,16 +109,33 @@ impl<'a> Checker<'a> {
         }
         if until.is_none_or(|until| until <= instant) {
             let clear = keyed.iter().map(|message| lacking(message).next().is_none()).collect();
-            self.stage = Stage::Sealing(seal(self.schedule.clone(), std::mem::take(keyed), clear).boxed());
+            let blocked = self.context.store.blocked();
+            self.stage = Stage::Sealing(seal(self.schedule.clone(), blocked, std::mem::take(keyed), clear).boxed());
         }
     }
 }
 
-async fn seal(schedule: Arc<dyn Schedule>, mut keyed: Vec<Message>, clear: Vec<bool>) -> Verdicts {
+/// A store that is only slow is waited for, or no keyed message would ever pass.
+async fn seal(
+    schedule: Arc<dyn Schedule>,
+    mut blocked: watch::Receiver<Option<String>>,
+    mut keyed: Vec<Message>,
+    clear: Vec<bool>,
+) -> Verdicts {
     let mut is_clear = clear.iter();
     keyed.retain(|_| is_clear.next() == Some(&true));
-    let sealing =
-        OptionFuture::from((!keyed.is_empty()).then(|| tokio::time::timeout(PATIENCE, schedule.seal(&keyed))));
-    let mut sealed = sealing.await.and_then(|sealed| sealed.ok()?.ok()).into_iter().flatten();
+    let is_hopeless = async {
+        tokio::time::sleep(PATIENCE).await;
+        drop(blocked.wait_for(Option::is_some).await);
+    };
+    let sealed = if keyed.is_empty() {
+        None
+    } else {
+        tokio::select! {
+            sealed = schedule.seal(&keyed) => sealed.ok(),
+            () = is_hopeless => None,
+        }
+    };
+    let mut sealed = sealed.into_iter().flatten();
     clear.into_iter().map(|is_clear| is_clear.then(|| sealed.next()).flatten()).collect()
 }

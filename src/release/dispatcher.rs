@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Item;
 use super::gate::Gate;
 use super::publisher::{Outcome, Publisher};
 use super::stalls::{LONGEST_BACKOFF, Stalls};
+use super::{Item, Window};
 use crate::clock::{Millis, Now};
 use crate::message::{Message, ParkReason};
 use crate::status::{ExchangeSeries, Metrics};
 use crate::store::{Budget, Fate};
 
 /// How much may be claimed and without a fate. A crash repeats at most this much.
-const WINDOW: Budget = Budget { messages: 2048, bytes: 4 << 20 };
+const ON_TIME_WINDOW: Budget = Budget { messages: 2048, bytes: 4 << 20 };
+const RETRY_WINDOW: Budget = Budget { messages: 1024, bytes: 2 << 20 };
 const GRACE_BACKOFF: Duration = Duration::from_millis(500);
 
 pub struct Dispatcher {
@@ -63,8 +64,12 @@ impl Dispatcher {
         self.fates.extend(unsent.map(|item| (item.message, Fate::Unsent)));
     }
 
-    pub fn room(&self) -> Budget {
-        self.gate.load.leaves(self.publisher.load.leaves(WINDOW))
+    pub fn room(&self, window: Window) -> Budget {
+        let size = match window {
+            Window::OnTime => ON_TIME_WINDOW,
+            Window::Retries => RETRY_WINDOW,
+        };
+        self.gate.load.leaves(window, self.publisher.load.leaves(window, size))
     }
 
     /// Returns whether the item is on its way out, as opposed to into a siding.

@@ -51,30 +51,45 @@ impl Item {
     fn new(message: Message, round: Option<Arc<Siding>>) -> Self {
         Self { message, round, cleared: false, suspect: false, strikes: 0 }
     }
+
+    fn window(&self) -> Window {
+        if self.round.is_some() { Window::Retries } else { Window::OnTime }
+    }
 }
 
-/// How many messages, and how many bytes, a stage has in hand.
+/// Which window an item counts against. Retries have their own, so that one that hangs holds up nothing on time.
+#[derive(Clone, Copy, Debug)]
+enum Window {
+    OnTime,
+    Retries,
+}
+
+/// How many messages, and how many bytes, a stage has in hand in each window.
 #[derive(Clone, Copy, Debug, Default)]
 struct Load {
-    messages: usize,
-    bytes: usize,
+    messages: [usize; 2],
+    bytes: [usize; 2],
 }
 
 impl Load {
     fn add(&mut self, item: &Item) {
-        self.messages += 1;
-        self.bytes += item.message.size();
+        self.messages[item.window() as usize] += 1;
+        self.bytes[item.window() as usize] += item.message.size();
     }
 
     fn remove(&mut self, item: &Item) {
-        self.messages -= 1;
-        self.bytes -= item.message.size();
+        self.messages[item.window() as usize] -= 1;
+        self.bytes[item.window() as usize] -= item.message.size();
     }
 
-    fn leaves(self, budget: Budget) -> Budget {
+    fn is_empty(self) -> bool {
+        self.messages == [0; 2]
+    }
+
+    fn leaves(self, window: Window, budget: Budget) -> Budget {
         Budget {
-            messages: budget.messages.saturating_sub(self.messages),
-            bytes: budget.bytes.saturating_sub(self.bytes),
+            messages: budget.messages.saturating_sub(self.messages[window as usize]),
+            bytes: budget.bytes.saturating_sub(self.bytes[window as usize]),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::checker::Checker;
 use super::dispatcher::Dispatcher;
-use super::{Item, Settings};
+use super::{Item, Settings, Window};
 use crate::amqp::{BrokerError, Closed, Event, Link};
 use crate::clock::Now;
 use crate::context::{Context, Retry, TaskError};
@@ -112,7 +112,7 @@ impl Releaser<'_> {
             self.dispatcher.publisher.send(link.outbox(), now);
             self.dispatcher.resolve(now);
             self.settle();
-            if is_stopping && self.dispatcher.publisher.load.messages == 0 {
+            if is_stopping && self.dispatcher.publisher.load.is_empty() {
                 return Ok(());
             }
             tokio::select! {
@@ -145,8 +145,8 @@ impl Releaser<'_> {
             self.dispatcher.stalls.add(&siding, oldest_due, Instant::now());
         }
         for (round, size) in self.dispatcher.stalls.due_rounds(Instant::now(), self.free_retry_lines()) {
-            // Retries leave half of the room to messages that are on time.
-            let room = self.room();
+            // A round leaves half of the room to the others, and half of the pace to messages that are on time.
+            let room = self.room(Window::Retries);
             let budget = Budget { messages: size.min(room.messages.div_ceil(2)), bytes: room.bytes.div_ceil(2) };
             if budget.is_spent() {
                 break;
@@ -157,7 +157,7 @@ impl Releaser<'_> {
             self.dispatcher.stalls.begin_round(&round, messages.first().map(Message::due), emptied, Instant::now());
             self.dispatch(messages.into_iter().map(|message| Item::new(message, Some(round.clone()))));
         }
-        let (now, room) = (self.context.clock.now().floor(), self.room());
+        let (now, room) = (self.context.clock.now().floor(), self.room(Window::OnTime));
         if !room.is_spent() && self.schedule.next_due().is_some_and(|due| due <= now) {
             let messages = self.schedule.claim_due(now, room).await?;
             self.dispatch(messages.into_iter().map(|message| Item::new(message, None)));
@@ -169,8 +169,8 @@ impl Releaser<'_> {
         MAX_RETRY_LINES.saturating_sub(self.dispatcher.publisher.retry_lines)
     }
 
-    fn room(&self) -> Budget {
-        let room = self.dispatcher.room();
+    fn room(&self, window: Window) -> Budget {
+        let room = self.dispatcher.room(window);
         Budget { messages: room.messages.min(self.settings.pace.allowance(Instant::now()).unwrap_or(0)), ..room }
     }
 
@@ -181,13 +181,10 @@ impl Releaser<'_> {
     }
 
     fn pause(&self) -> Duration {
-        if self.dispatcher.room().is_spent() {
-            return LONGEST_SLEEP;
-        }
-        let (now, instant) = self.now();
-        let next_due = self.schedule.next_due().map(|due| now.until(due));
-        let next_retry =
-            self.dispatcher.stalls.next_retry().filter(|_| self.free_retry_lines() > 0).map(|at| at - instant);
+        let ((now, instant), has_room) = (self.now(), |window| !self.dispatcher.room(window).is_spent());
+        let next_due = self.schedule.next_due().filter(|_| has_room(Window::OnTime)).map(|due| now.until(due));
+        let may_retry = has_room(Window::Retries) && self.free_retry_lines() > 0;
+        let next_retry = self.dispatcher.stalls.next_retry().filter(|_| may_retry).map(|at| at - instant);
         let next_turn = self.settings.pace.allowance(instant).err().map_or(Duration::ZERO, |at| at - instant);
         next_due.into_iter().chain(next_retry).min().unwrap_or(LONGEST_SLEEP).max(next_turn).min(LONGEST_SLEEP)
     }

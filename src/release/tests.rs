@@ -1,8 +1,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Item;
 use super::dispatcher::Dispatcher;
+use super::{Item, Window};
 use crate::amqp::Closed;
 use crate::amqp::frame::{Frame, Kind, Outbox};
 use crate::amqp::method::Confirm;
@@ -146,4 +146,16 @@ fn all_that_goes_unconfirmed_makes_room_at_once_whatever_its_routing_keys() {
     assert!(!bench.dispatcher.publisher.time_out(bench.now, bench.now + Duration::from_secs(4)));
     assert!(bench.dispatcher.publisher.time_out(bench.now, bench.now + Duration::from_secs(6)));
     assert_eq!(bench.fates().iter().filter(|(_, fate)| matches!(fate, Fate::Waiting(_))).count(), 50);
+}
+
+#[test]
+fn a_huge_retry_that_hangs_takes_no_room_from_messages_that_are_on_time() {
+    let mut bench = Bench::with([]);
+    let room = bench.dispatcher.room(Window::OnTime);
+    let huge = Message::new(Fields { body: &vec![0; 2 * room.bytes], ..message(1, "x", "hangs").fields() });
+    let round = Arc::new(Siding::for_destination(&huge.fields()));
+    bench.dispatcher.dispatch(Item::new(huge, Some(round)), bench.now);
+    assert_eq!(bench.sent(), [(1, 1)]);
+    assert_eq!(bench.dispatcher.room(Window::OnTime), room);
+    assert!(bench.dispatcher.room(Window::Retries).is_spent());
 }
