@@ -5,6 +5,7 @@
 
 pub mod clock;
 pub mod codec;
+pub mod crowd;
 pub mod text_file;
 
 pub mod message;

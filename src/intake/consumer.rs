@@ -15,6 +15,7 @@ use crate::amqp::protocol::{AMQPClass, basic, queue};
 use crate::amqp::{BrokerError, Event, Link};
 use crate::clock::Now;
 use crate::context::{Context, TaskError};
+use crate::crowd::Crowd;
 use crate::message::Operation;
 use crate::status::Check;
 use crate::store::StoreError;
@@ -24,10 +25,14 @@ pub const CHANNEL: u16 = 1;
 pub const PREFETCH: u16 = 1000;
 /// With a write in flight, reading stops at this much more; the rest waits in the socket and the broker.
 const BATCH_BYTES: usize = 1 << 20;
+/// The same, for all consumers together.
+const ALL_BATCH_BYTES: usize = 2 << 20;
 /// How long deliveries gather when none is in a hurry. Each acknowledgement is a write to the broker's disk too.
 const LINGER: Duration = Duration::from_millis(20);
 /// How long a write may take to finish once the store has become blocked.
 const LAST_WRITE: Duration = Duration::from_secs(1);
+
+static CONSUMERS: Crowd = Crowd::new();
 
 pub trait Rule: Send {
     /// Adds what a delivery asks for to `batch`. One that cannot be held must be parked, since it is acknowledged.
@@ -64,8 +69,8 @@ pub struct Batch {
 
 impl Batch {
     /// Brings the write forward for the operations from `first_new` on, as far as they need it.
-    fn plan_write(&mut self, first_new: usize, now: Now) {
-        let is_large = self.operations.len() >= usize::from(PREFETCH / 3) || self.bytes >= BATCH_BYTES / 2;
+    fn plan_write(&mut self, first_new: usize, most_bytes: usize, now: Now) {
+        let is_large = self.operations.len() >= usize::from(PREFETCH / 3) || self.bytes >= most_bytes / 2;
         let linger = match self.operations[first_new..].iter().map(|operation| operation.message.due()).min() {
             _ if is_large || !self.watchers.is_empty() => Duration::ZERO,
             Some(due) => now.until(due).saturating_sub(LINGER).min(LINGER),
@@ -150,12 +155,15 @@ impl<'a> Consumer<'a> {
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
         let (mut blocked, mut is_first) = (context.store.blocked(), true);
+        let mut member = CONSUMERS.join();
         loop {
             if self.writing.is_none() && self.next.write_at.is_some_and(|at| at <= Instant::now()) {
                 let mut batch = std::mem::take(&mut self.next);
                 let write = store(context, ownership, std::mem::take(&mut batch.operations), is_first);
                 (self.writing, is_first) = (Some((write.boxed(), batch)), false);
             }
+            member.set_busy(self.writing.is_some() || self.next.bytes > 0);
+            let most_bytes = member.share_of(ALL_BATCH_BYTES).min(BATCH_BYTES);
             let linger = self.next.write_at.filter(|_| self.writing.is_none()).map(tokio::time::sleep_until);
             tokio::select! {
                 biased;
@@ -168,13 +176,13 @@ impl<'a> Consumer<'a> {
                 () = async { drop(blocked.wait_for(Option::is_some).await) } => return Ok(()),
                 () = ownership.wait_for(|role| !role.takes_from_queues()) => return Ok(()),
                 question = rule.question() => self.link.outbox().method(CHANNEL, question).map_err(BrokerError::from)?,
-                event = self.link.next(), if self.next.bytes < BATCH_BYTES => {
+                event = self.link.next(), if self.next.bytes < most_bytes => {
                     let first_new = self.next.operations.len();
                     self.handle(event?, rule)?;
                     while let Some(event) = self.link.try_next()? {
                         self.handle(event, rule)?;
                     }
-                    self.next.plan_write(first_new, context.clock.now());
+                    self.next.plan_write(first_new, most_bytes, context.clock.now());
                 }
                 Some(()) = OptionFuture::from(linger) => {}
             }

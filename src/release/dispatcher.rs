@@ -12,7 +12,7 @@ use crate::message::{Message, ParkReason};
 use crate::status::{ExchangeSeries, Metrics};
 use crate::store::{Budget, Fate};
 
-/// How much may be claimed and without a fate. A crash repeats at most this much.
+/// How much may be claimed and without a fate, shared among the busy vhosts. A crash repeats at most this much of each.
 const ON_TIME_WINDOW: Budget = Budget { messages: 2048, bytes: 4 << 20 };
 const RETRY_WINDOW: Budget = Budget { messages: 1024, bytes: 2 << 20 };
 const GRACE_BACKOFF: Duration = Duration::from_millis(500);
@@ -64,12 +64,17 @@ impl Dispatcher {
         self.fates.extend(unsent.map(|item| (item.message, Fate::Unsent)));
     }
 
-    pub fn room(&self, window: Window) -> Budget {
-        let size = match window {
+    pub fn room(&self, window: Window, share_of: impl Fn(usize) -> usize) -> Budget {
+        let Budget { messages, bytes } = match window {
             Window::OnTime => ON_TIME_WINDOW,
             Window::Retries => RETRY_WINDOW,
         };
-        self.gate.load.leaves(window, self.publisher.load.leaves(window, size))
+        let share = Budget { messages: share_of(messages), bytes: share_of(bytes) };
+        self.gate.load.leaves(window, self.publisher.load.leaves(window, share))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.gate.load.is_empty() || !self.publisher.load.is_empty()
     }
 
     /// Returns whether the item is on its way out, as opposed to into a siding.

@@ -9,6 +9,7 @@ use super::{Item, Settings, Window};
 use crate::amqp::{BrokerError, Closed, Event, Link};
 use crate::clock::Now;
 use crate::context::{Context, Retry, TaskError};
+use crate::crowd::{Crowd, Member};
 use crate::intake::Entrance;
 use crate::message::{Message, delay};
 use crate::status::Check;
@@ -18,6 +19,8 @@ use crate::store::{Budget, Schedule};
 const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 /// Retries that hang must leave channels for the rest.
 const MAX_RETRY_LINES: usize = 64;
+
+static RELEASERS: Crowd = Crowd::new();
 
 /// Releases a vhost's messages until its entrance is stopped.
 pub async fn run(
@@ -29,7 +32,7 @@ pub async fn run(
 ) {
     let (vhost, stop) = (&entrance.topology.vhost, &entrance.stop);
     let dispatcher = Dispatcher::new(vhost, context.metrics.clone());
-    let mut releaser = Releaser { context, entrance, schedule, settings, dispatcher };
+    let mut releaser = Releaser { context, entrance, schedule, settings, dispatcher, member: RELEASERS.join() };
     let (mut retry, connected) = (Retry::default(), context.metrics.broker_connected.with_label_values(&[vhost]));
     while !stop.is_cancelled() {
         releaser.report();
@@ -53,6 +56,7 @@ struct Releaser<'a> {
     schedule: Arc<dyn Schedule>,
     settings: &'a Settings,
     dispatcher: Dispatcher,
+    member: Member,
 }
 
 impl Releaser<'_> {
@@ -169,8 +173,12 @@ impl Releaser<'_> {
         MAX_RETRY_LINES.saturating_sub(self.dispatcher.publisher.retry_lines)
     }
 
+    fn unpaced_room(&self, window: Window) -> Budget {
+        self.dispatcher.room(window, |total| self.member.share_of(total))
+    }
+
     fn room(&self, window: Window) -> Budget {
-        let room = self.dispatcher.room(window);
+        let room = self.unpaced_room(window);
         Budget { messages: room.messages.min(self.settings.pace.allowance(Instant::now()).unwrap_or(0)), ..room }
     }
 
@@ -181,7 +189,7 @@ impl Releaser<'_> {
     }
 
     fn pause(&self) -> Duration {
-        let ((now, instant), has_room) = (self.now(), |window| !self.dispatcher.room(window).is_spent());
+        let ((now, instant), has_room) = (self.now(), |window| !self.unpaced_room(window).is_spent());
         let next_due = self.schedule.next_due().filter(|_| has_room(Window::OnTime)).map(|due| now.until(due));
         let may_retry = has_room(Window::Retries) && self.free_retry_lines() > 0;
         let next_retry = self.dispatcher.stalls.next_retry().filter(|_| may_retry).map(|at| at - instant);
@@ -190,6 +198,7 @@ impl Releaser<'_> {
     }
 
     fn settle(&mut self) {
+        self.member.set_busy(self.dispatcher.is_busy());
         if !self.dispatcher.fates.is_empty() {
             self.schedule.settle(std::mem::take(&mut self.dispatcher.fates));
         }

@@ -1,3 +1,4 @@
+use std::convert::identity;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -151,11 +152,11 @@ fn all_that_goes_unconfirmed_makes_room_at_once_whatever_its_routing_keys() {
 #[test]
 fn a_huge_retry_that_hangs_takes_no_room_from_messages_that_are_on_time() {
     let mut bench = Bench::with([]);
-    let room = bench.dispatcher.room(Window::OnTime);
+    let room = bench.dispatcher.room(Window::OnTime, identity);
     let huge = Message::new(Fields { body: &vec![0; 2 * room.bytes], ..message(1, "x", "hangs").fields() });
     let round = Arc::new(Siding::for_destination(&huge.fields()));
     bench.dispatcher.dispatch(Item::new(huge, Some(round)), bench.now);
     assert_eq!(bench.sent(), [(1, 1)]);
-    assert_eq!(bench.dispatcher.room(Window::OnTime), room);
-    assert!(bench.dispatcher.room(Window::Retries).is_spent());
+    assert_eq!(bench.dispatcher.room(Window::OnTime, identity), room);
+    assert!(bench.dispatcher.room(Window::Retries, identity).is_spent());
 }
