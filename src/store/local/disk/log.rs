@@ -111,6 +111,11 @@ fn read_entry(log: &[u8], at: usize) -> std::result::Result<(Position, Range<usi
     Ok((position, at + HEAD_SIZE..at + HEAD_SIZE + record.len()))
 }
 
+/// Leaves room for the positions that rotted entries are given, which count up from the bucket's start.
+pub fn beyond_all_entries(bucket: Bucket) -> Position {
+    Position { id: Id(bucket.last.id.0.saturating_add(u32::MAX.into())), ..bucket.last }.next()
+}
+
 /// A bucket in memory. Its buffers are reused for the next.
 #[derive(Default)]
 pub struct Contents {
