@@ -116,7 +116,7 @@ pub struct RunFlags {
     #[arg(long, value_name = "COUNT")]
     pub max_release_rate: Option<NonZeroU32>,
 
-    /// Take no messages while less than this is free on the data folder's disk
+    /// Stop taking messages when less than this is free on the data folder's disk
     #[arg(long, value_name = "SIZE", default_value = "256MiB")]
     pub min_free_disk: ByteSize,
 

@@ -29,7 +29,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const ALL_BATCH_BYTES: usize = 2 << 20;
 /// How long deliveries gather when none is in a hurry. Each acknowledgement is a write to the broker's disk too.
 const LINGER: Duration = Duration::from_millis(20);
-/// How long a write may take to finish once the store has become blocked.
+/// How long a write may take while the store is blocked. Markers and cancels still pass, for keyed releases.
 const LAST_WRITE: Duration = Duration::from_secs(1);
 
 static CONSUMERS: Crowd = Crowd::new();
@@ -82,25 +82,33 @@ impl Batch {
     }
 }
 
-/// Waits until this sidecar may subscribe to the vhost's queues: its store has room, and no other owns the keys.
-/// Release goes on meanwhile, so the sidecar stays ready.
+/// Waits while the store is blocked. Release goes on meanwhile, so the sidecar stays ready.
+pub async fn wait_for_room(context: &Context, check: &mut Check) -> Result<(), TaskError> {
+    let mut blocked = context.store.blocked();
+    if blocked.borrow().is_some() {
+        check.pass();
+    }
+    blocked.wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
+    Ok(())
+}
+
+/// Waits until this sidecar may subscribe to the vhost's queues, which it may unless another owns the keys.
 pub async fn wait_for_turn(context: &Context, topology: &Topology, check: &mut Check) -> Result<(), TaskError> {
-    let (ownership, mut blocked) = (Ownership::new(context, topology), context.store.blocked());
+    let ownership = Ownership::new(context, topology);
     loop {
         topology.in_place().await;
-        if blocked.borrow().is_none() && ownership.current().await?.takes_from_queues() {
+        if ownership.current().await?.takes_from_queues() {
             return Ok(());
         }
         check.pass();
         ownership.wait_for(Role::takes_from_queues).await;
-        blocked.wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
     }
 }
 
 /// Runs the consumers that `link` has on [`CHANNEL`], one of which is on `queue`.
 ///
-/// Ends without an error on `stop`, and when the turn is over (see [`wait_for_turn`]): a delivery must not stay
-/// unacknowledged for long, and another sidecar may be able to take it.
+/// Ends without an error on `stop`, when the turn is over, and when the store has no room for a delivery: that must not
+/// stay unacknowledged for long, and another sidecar may be able to take it.
 pub async fn drain(
     context: &Context,
     topology: &Topology,
@@ -154,17 +162,21 @@ impl<'a> Consumer<'a> {
         rule: &mut impl Rule,
         stop: &CancellationToken,
     ) -> Result<(), TaskError> {
-        let (mut blocked, mut is_first) = (context.store.blocked(), true);
+        let (mut blocked, mut is_first, mut began) = (context.store.blocked(), true, Instant::now());
         let mut member = CONSUMERS.join();
         loop {
             if self.writing.is_none() && self.next.write_at.is_some_and(|at| at <= Instant::now()) {
                 let mut batch = std::mem::take(&mut self.next);
                 let write = store(context, ownership, std::mem::take(&mut batch.operations), is_first);
-                (self.writing, is_first) = (Some((write.boxed(), batch)), false);
+                (self.writing, is_first, began) = (Some((write.boxed(), batch)), false, Instant::now());
             }
             member.set_busy(self.writing.is_some() || self.next.bytes > 0);
             let most_bytes = member.share_of(ALL_BATCH_BYTES).min(BATCH_BYTES);
             let linger = self.next.write_at.filter(|_| self.writing.is_none()).map(tokio::time::sleep_until);
+            let is_stuck = async {
+                tokio::time::sleep_until(began + LAST_WRITE).await;
+                drop(blocked.wait_for(Option::is_some).await);
+            };
             tokio::select! {
                 biased;
                 Some(written) = OptionFuture::from(self.writing.as_mut().map(|(write, _)| write)) => {
@@ -173,7 +185,7 @@ impl<'a> Consumer<'a> {
                     }
                 }
                 () = stop.cancelled() => return Ok(()),
-                () = async { drop(blocked.wait_for(Option::is_some).await) } => return Ok(()),
+                () = is_stuck, if self.writing.is_some() => return Ok(()),
                 () = ownership.wait_for(|role| !role.takes_from_queues()) => return Ok(()),
                 question = rule.question() => self.link.outbox().method(CHANNEL, question).map_err(BrokerError::from)?,
                 event = self.link.next(), if self.next.bytes < most_bytes => {

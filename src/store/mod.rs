@@ -25,7 +25,8 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Carries out operations in order, and returns once they are durable. Waits while the store is blocked.
+    /// Carries out operations in order, and returns once they are durable. A blocked store makes it wait, unless
+    /// they are all cancels or fit a small reserve.
     async fn write(&self, operations: Vec<Operation>) -> Result<()>;
 
     /// Whether every sidecar sees these same messages and notes, so that keys need no owner.

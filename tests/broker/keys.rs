@@ -97,6 +97,23 @@ async fn a_cancel_sent_while_holdover_is_down_wins_over_an_overdue_message() {
 }
 
 #[tokio::test]
+async fn below_the_free_disk_floor_cancels_still_count_and_keyed_messages_still_go_out() {
+    let mut scene = Scene::new().await;
+    let due = now_ms() + 4000;
+    let messages = ["paid", "unpaid"].map(|order| message(order).due_at(due).header("x-delay-key", text(order)));
+    send(&scene, Way::Port, messages).await;
+    scene.holdover.wait_for(PENDING, 2).await;
+    scene.holdover.stop().await;
+    send(&scene, Way::Front, [cancel("paid")]).await;
+
+    scene.holdover = scene.settings.clone().set("min-free-disk", "1000PiB").spawn();
+    scene.inbox.expect("unpaid").await;
+    scene.holdover.wait_for(PENDING, 0).await;
+    assert_eq!(scene.holdover.metric(CANCELLED).await, 1.0);
+    assert_eq!(scene.holdover.metric(STORE_BLOCKED).await, 1.0);
+}
+
+#[tokio::test]
 async fn at_the_due_moment_a_cancel_confirmed_in_time_wins_and_no_message_is_unaccounted_for() {
     let mut scene = Scene::new().await;
     let start = now_ms() + 1500;

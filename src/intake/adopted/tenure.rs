@@ -68,8 +68,12 @@ impl<'a> Tenure<'a> {
     async fn take_seat(&mut self) -> Result<Seat, Obstacle> {
         let Inspection { context, topology, queue } = self.inspection;
         loop {
+            let turn = async {
+                consumer::wait_for_room(context, &mut self.check).await?;
+                consumer::wait_for_turn(context, topology, &mut self.check).await
+            };
             tokio::select! {
-                turn = consumer::wait_for_turn(context, topology, &mut self.check) => turn?,
+                turn = turn => turn?,
                 () = wave_through_as_bystander(Ownership::new(context, topology), &mut self.requests) => {}
             }
             match Seat::claim(context, &topology.vhost, queue).await? {

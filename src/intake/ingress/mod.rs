@@ -126,9 +126,13 @@ impl Ingress {
     ) {
         let mut retry = Retry::default();
         while !stop.is_cancelled() {
-            if let Err(error) = self.attempt(context, topology, &mut check, stop).await {
-                topology.repair();
-                retry.after(error, &mut check, stop).await;
+            // Even with a blocked store the queue is read until a message needs room, so that markers get through.
+            match self.attempt(context, topology, &mut check, stop).await {
+                Ok(()) => _ = stop.run_until_cancelled(consumer::wait_for_room(context, &mut check)).await,
+                Err(error) => {
+                    topology.repair();
+                    retry.after(error, &mut check, stop).await;
+                }
             }
         }
     }

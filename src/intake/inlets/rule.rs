@@ -36,6 +36,7 @@ impl InletRule<'_> {
         let (inlet, front) = (self.inlet.clone(), names::front(exchange).unwrap_or_default());
         let forget = || inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
         let subscribe = async {
+            consumer::wait_for_room(context, check).await?;
             consumer::wait_for_turn(context, topology, check).await?;
             let control = topology.in_place().await;
             let exists = async |name: &str| topology.exists(&context.broker, &control, name).await;

@@ -23,6 +23,8 @@ const CHECKPOINT_POLL: Duration = Duration::from_millis(2);
 const TICK: Duration = Duration::from_millis(250);
 /// While the file cannot be written, release goes on until the overlay is this many times full.
 const HALT_FULLNESS: usize = 3;
+/// This fraction of the free disk floor is for keyed operations that were confirmed just before it was reached.
+const RESERVE_FRACTION: u64 = 8;
 const MIN_LOOKAHEAD: usize = 64 << 10;
 
 /// Answers a job once it is durable.
@@ -41,6 +43,8 @@ enum Command {
 pub struct Engine {
     commands: Sender<Command>,
     pub blocked: watch::Receiver<Option<String>>,
+    /// Whether it is blocked, and has no reserve to write to either.
+    pub exhausted: watch::Receiver<bool>,
     /// Whether the overlay is full, and the one before it still being checkpointed.
     pub full: watch::Receiver<bool>,
     pub vhosts: watch::Receiver<BTreeSet<String>>,
@@ -59,16 +63,24 @@ impl Engine {
             committed_at: Instant::now(),
             commit_failure: None,
             shortage: None,
+            has_reserve: true,
             space_checked_at: None,
             blocked: watch::Sender::default(),
+            exhausted: watch::Sender::default(),
             full: watch::Sender::default(),
             vhosts: watch::Sender::default(),
         };
         worker.tend();
-        let (blocked, full, vhosts) = (worker.blocked.subscribe(), worker.full.subscribe(), worker.vhosts.subscribe());
+        let engine = Self {
+            commands,
+            blocked: worker.blocked.subscribe(),
+            exhausted: worker.exhausted.subscribe(),
+            full: worker.full.subscribe(),
+            vhosts: worker.vhosts.subscribe(),
+        };
         let thread = std::thread::Builder::new().name("store".into()).spawn(move || worker.run(&queue));
         thread.map_err(|source| StoreError::File { path: folder, source })?;
-        Ok(Self { commands, blocked, full, vhosts })
+        Ok(engine)
     }
 
     /// Runs a job, and answers at once.
@@ -130,8 +142,10 @@ struct Worker {
     committed_at: Instant,
     commit_failure: Option<String>,
     shortage: Option<String>,
+    has_reserve: bool,
     space_checked_at: Option<Instant>,
     blocked: watch::Sender<Option<String>>,
+    exhausted: watch::Sender<bool>,
     full: watch::Sender<bool>,
     vhosts: watch::Sender<BTreeSet<String>>,
 }
@@ -237,6 +251,7 @@ impl Worker {
         // The file rarely shrinks, but reuses its pages. Up to half of a bucket can be dead.
         let reusable = used.saturating_sub(2 * self.ledger.catalog.stored_bytes());
         let floor = self.settings.min_free_disk;
+        self.has_reserve = free + reusable >= floor - floor / RESERVE_FRACTION;
         self.shortage = (free + reusable < floor).then(|| {
             format!("low on disk: less than {} is free; free some space, or lower --min-free-disk", ByteSize(floor))
         });
@@ -244,7 +259,8 @@ impl Worker {
 
     fn announce(&mut self) {
         let Ledger { disk, catalog } = &self.ledger;
-        let blocked = self.commit_failure.as_deref().or(disk.failure()).or(self.shortage.as_deref());
+        let failure = self.commit_failure.as_deref().or(disk.failure());
+        let blocked = failure.or(self.shortage.as_deref());
         if self.blocked.borrow().as_deref() != blocked {
             match blocked {
                 Some(reason) => tracing::error!(reason, "the store takes no messages; release goes on"),
@@ -253,7 +269,11 @@ impl Worker {
             self.metrics.store_blocked.set(blocked.is_some().into());
             self.blocked.send_replace(blocked.map(Into::into));
         }
-        self.full.send_if_modified(|full| std::mem::replace(full, disk.fullness() > 0) != *full);
+        for (flag, value) in
+            [(&self.exhausted, failure.is_some() || !self.has_reserve), (&self.full, disk.fullness() > 0)]
+        {
+            flag.send_if_modified(|flag| std::mem::replace(flag, value) != value);
+        }
         if !self.vhosts.borrow().iter().eq(catalog.vhosts.keys()) {
             self.vhosts.send_replace(catalog.vhosts.keys().cloned().collect());
         }

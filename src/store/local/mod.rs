@@ -34,7 +34,7 @@ use self::ledger::Ledger;
 use self::schedule::LocalSchedule;
 use self::sweep::Sweep;
 use super::{Bins, Budget, Edit, Listed, Result, Schedule, Selector, Store, StoreError};
-use crate::message::{Message, Operation, Position};
+use crate::message::{Action, Message, Operation, Position};
 use crate::status::{Backlog, Metrics};
 
 const EXPORT_BATCH: Budget = Budget { messages: 1024, bytes: 512 << 10 };
@@ -58,16 +58,11 @@ impl LocalStore {
         Ok(Self { engine: Engine::start(Ledger { disk, catalog }, settings, metrics)? })
     }
 
-    /// Waits until the overlay has room.
-    async fn room(&self) -> Result<()> {
-        self.engine.full.clone().wait_for(|full| !full).await.map(drop).map_err(|_| StoreError::Closed)
-    }
-
     /// Counts what one sweep has edited, and says whether a message can have moved behind it.
     async fn edit_once(&self, selector: &Selector, edit: Edit) -> Result<(u64, bool)> {
         let (mut sweep, mut edited, mut is_done) = (Sweep::new(selector, Position::FIRST), 0, false);
         while !is_done {
-            self.room().await?;
+            until_clear(&self.engine.full).await?;
             let step = move |ledger: &mut Ledger| {
                 let Some(found) = sweep.step(ledger)? else { return Ok((sweep, edited, true)) };
                 for (lane, message) in &found.messages {
@@ -79,17 +74,15 @@ impl LocalStore {
         }
         Ok((edited, sweep.met_siding))
     }
-
-    async fn room_for_more_messages(&self) -> Result<()> {
-        self.blocked().wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
-        self.room().await
-    }
 }
 
 #[async_trait]
 impl Store for LocalStore {
     async fn write(&self, operations: Vec<Operation>) -> Result<()> {
-        self.room_for_more_messages().await?;
+        if operations.iter().any(|operation| operation.action != Action::Cancel) {
+            until_clear(&self.engine.exhausted).await?;
+        }
+        until_clear(&self.engine.full).await?;
         self.engine.change(|ledger| ledger.write(operations)).await
     }
 
@@ -184,7 +177,8 @@ impl Store for LocalStore {
     }
 
     async fn import(&self, messages: Vec<Message>) -> Result<u64> {
-        self.room_for_more_messages().await?;
+        self.blocked().wait_for(Option::is_none).await.map_err(|_| StoreError::Closed)?;
+        until_clear(&self.engine.full).await?;
         self.engine.change(|ledger| ledger.import(messages)).await
     }
 
@@ -227,6 +221,10 @@ impl Store for LocalStore {
     async fn close(&self) -> Result<()> {
         self.engine.close().await
     }
+}
+
+async fn until_clear(flag: &watch::Receiver<bool>) -> Result<()> {
+    flag.clone().wait_for(|is_set| !is_set).await.map(drop).map_err(|_| StoreError::Closed)
 }
 
 fn export_batch(
