@@ -165,7 +165,7 @@ impl<'a> Rig<'a> {
         if self.way != Way::Plugin {
             let counted = self.await_count(self.deposited, self.sidecar.as_ref()).await?;
             // A confirm from the first of two stages says nothing of the second.
-            if load.in_flight.is_none() || !matches!(self.way, Way::Port | Way::Plain) {
+            if load.in_flight.is_none() || load.keyed || !matches!(self.way, Way::Port | Way::Plain) {
                 end = counted;
             }
         }
