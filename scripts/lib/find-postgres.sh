@@ -14,7 +14,7 @@ try_postgres() {
 }
 
 find_postgres() {
-  local server folder conda prefix=$postgres_cache/postgresql-17
+  local server folder prefix=$postgres_cache/postgresql-17
   if [[ -n ${POSTGRES_BIN:-} ]]; then
     try_postgres "$POSTGRES_BIN" || die "POSTGRES_BIN has no PostgreSQL server of version 15 or later"
     return
@@ -24,9 +24,8 @@ find_postgres() {
   for folder in /usr/lib/postgresql/*/bin /usr/pgsql-*/bin "$prefix/bin"; do
     if try_postgres "$folder"; then return; fi
   done
-  conda=$(type -P micromamba mamba conda | head -n 1) || true
-  [[ -n $conda ]] || die "found no PostgreSQL 15 or later; install your system's postgresql package, or micromamba"
+  has_conda || die "found no PostgreSQL 15 or later; install your system's postgresql package, or micromamba"
   say "Installing PostgreSQL from conda-forge into $prefix"
-  "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge postgresql=17 >&2
+  conda_install "$prefix" postgresql=17
   try_postgres "$prefix/bin" || die "the PostgreSQL in $prefix does not run"
 }

@@ -22,13 +22,11 @@ from_path() {
 }
 
 from_conda() {
-  local prefix=$rabbitmq_cache/rabbitmq-$rabbitmq_version conda
+  local prefix=$rabbitmq_cache/rabbitmq-$rabbitmq_version
   if [[ ! -x $prefix/lib/rabbitmq/sbin/rabbitmq-server ]]; then
-    conda=$(type -P micromamba mamba conda | head -n 1) || true
-    [[ -n $conda ]] || return
+    has_conda || return
     say "Installing RabbitMQ $rabbitmq_version from conda-forge into $prefix"
-    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-      "rabbitmq-server=$rabbitmq_version" >&2 || return
+    conda_install "$prefix" "rabbitmq-server=$rabbitmq_version" || return
   fi
   prepend_path "$prefix/lib/rabbitmq/sbin:$prefix/bin"
 }
