@@ -55,7 +55,9 @@ pub fn layer(
     let mut further = Vec::new();
     for flag in command.get_arguments() {
         let name = flag.get_id().as_str();
-        if !is_setting(name) || matches.value_source(name) == Some(ValueSource::CommandLine) {
+        // A vhost that was set for the admin commands would silently leave the others unconverted.
+        let must_be_typed = !is_setting(name) || (command.get_name(), name) == ("migrate", "vhost");
+        if must_be_typed || matches.value_source(name) == Some(ValueSource::CommandLine) {
             continue;
         }
         let is_list = matches!(flag.get_action(), ArgAction::Append);

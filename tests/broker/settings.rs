@@ -2,6 +2,8 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 
+use serde_json::json;
+
 use crate::harness::*;
 
 #[tokio::test]
@@ -85,6 +87,18 @@ async fn further_vhosts_in_the_file_are_served_and_kept_apart() {
     scene.assert_nothing_more_arrives().await;
     let metrics = scene.holdover.metrics().await;
     assert_eq!(metrics.sum_where(ACCEPTED, &[("vhost", name)]), 1.0);
+}
+
+#[tokio::test]
+async fn only_the_flag_narrows_migrate_to_a_vhost() {
+    let exchange = |vhost| {
+        json!({ "vhost": vhost, "name": EXCHANGE, "type": "x-delayed-message", "durable": true, "auto_delete": false,
+                "internal": false, "arguments": { "x-delayed-type": "topic" } })
+    };
+    let definitions = scratch_file(json!({ "exchanges": [exchange("a"), exchange("b")] }).to_string());
+    let migrate = ["migrate", "--dry-run", "--definitions", &definitions];
+    run(&migrate, &[("HOLDOVER_VHOST", "a")]).await.assert(0, &["2 exchange(s) to convert"]);
+    run(&[&migrate[..], &["--vhost", "a"]].concat(), &[]).await.assert(0, &["1 exchange(s) to convert"]);
 }
 
 #[tokio::test]
