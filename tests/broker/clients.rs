@@ -15,7 +15,7 @@ async fn port() -> (Holdover, String, Vhost) {
     let vhost = Vhost::new().await;
     vhost.tag_user("impersonator").await;
     let holdover = Settings::new(&vhost.url()).start().await;
-    let url = format!("amqp://guest:guest@{}/{}", holdover.address("amqp").await, vhost.name);
+    let url = holdover.port_url(&vhost).await;
     (holdover, url, vhost)
 }
 

@@ -155,7 +155,7 @@ async fn an_impossible_header_parks_its_message_by_name_and_harms_no_other() {
     let mut scene = Scene::new().await;
     for (name, value, shown) in &cases {
         let bad = message("bad").header(name, value.clone());
-        let bad = bad.header("x-delay-key", text(shown));
+        let bad = bad.key(shown);
         scene.client.send_all([bad, message("good").delay(1)]).await;
         scene.inbox.expect("good").await;
         scene.holdover.wait_for_log(&[name, shown]).await;

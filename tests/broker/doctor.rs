@@ -168,7 +168,7 @@ async fn routes_around_the_delay_and_queues_to_adopt_are_listed() {
 #[tokio::test]
 async fn an_absent_owner_is_a_failure() {
     let mut scene = Scene::with(|settings| settings.set("instance", "first")).await;
-    scene.client.send(message("keyed").delay(HOUR).header("x-delay-key", text("k"))).await;
+    scene.client.send(message("keyed").delay(HOUR).key("k")).await;
     scene.holdover.wait_for(PENDING, 1).await;
     doctor(&scene.vhost, &[]).await.assert_ok(&["owner"]);
     scene.holdover.stop().await;

@@ -13,14 +13,6 @@ enum Way {
 
 const WAYS: [Way; 2] = [Way::Front, Way::Port];
 
-fn keyed(body: impl Into<Vec<u8>>, key: &str, delay: i64) -> Message {
-    message(body).delay(delay).header("x-delay-key", text(key))
-}
-
-fn cancel(key: &str) -> Message {
-    message("cancel").header("x-delay-key", text(key)).header("x-delay-action", text("cancel"))
-}
-
 async fn send(scene: &Scene, way: Way, messages: impl IntoIterator<Item = Message>) -> i64 {
     match way {
         Way::Front => scene.client.send_all(messages).await,
@@ -35,8 +27,12 @@ async fn send(scene: &Scene, way: Way, messages: impl IntoIterator<Item = Messag
 async fn a_key_scheduled_again_is_delivered_once_at_its_new_time() {
     let mut scene = Scene::new().await;
     for way in WAYS {
-        let messages =
-            [keyed("old", "a", HOUR), keyed("old", "b", 2000), keyed("earlier", "a", 100), keyed("later", "b", 2200)];
+        let messages = [
+            message("old").key("a").delay(HOUR),
+            message("old").key("b").delay(2000),
+            message("earlier").key("a").delay(100),
+            message("later").key("b").delay(2200),
+        ];
         let sent = send(&scene, way, messages).await;
         scene.inbox.expect("earlier").await.assert_on_time(sent + 100);
         scene.inbox.expect("later").await.assert_on_time(sent + 2200);
@@ -52,9 +48,7 @@ async fn of_100_with_one_key_replace_delivers_the_last_and_keep_the_first() {
         let due = now_ms() + 3000;
         let hundred = |action| {
             let one = move |number: usize| message(format!("{action} {number}")).due_at(due);
-            (1..=100).map(move |number| {
-                one(number).header("x-delay-key", text(action)).header("x-delay-action", text(action))
-            })
+            (1..=100).map(move |number| one(number).key(action).header("x-delay-action", text(action)))
         };
         send(&scene, way, hundred("keep").chain(hundred("replace"))).await;
         scene.inbox.expect("keep 1").await;
@@ -69,7 +63,7 @@ async fn of_100_with_one_key_replace_delivers_the_last_and_keep_the_first() {
 async fn a_cancel_right_behind_its_schedule_wins_whichever_way_each_took_and_despite_a_kill() {
     let mut scene = Scene::new().await;
     for (first, second) in WAYS.into_iter().flat_map(|first| WAYS.map(|second| (first, second))) {
-        send(&scene, first, [keyed("paid", "order-1", HOUR)]).await;
+        send(&scene, first, [message("paid").key("order-1").delay(HOUR)]).await;
         send(&scene, second, [cancel("order-1")]).await;
         scene.holdover.kill().await;
         scene.start_again().await;
@@ -82,7 +76,7 @@ async fn a_cancel_right_behind_its_schedule_wins_whichever_way_each_took_and_des
 async fn a_cancel_sent_while_holdover_is_down_wins_over_an_overdue_message() {
     let mut scene = Scene::new().await;
     let due = now_ms() + 4000;
-    let messages = ["paid", "unpaid"].map(|order| message(order).due_at(due).header("x-delay-key", text(order)));
+    let messages = ["paid", "unpaid"].map(|order| message(order).due_at(due).key(order));
     send(&scene, Way::Port, messages).await;
     scene.holdover.wait_for(PENDING, 2).await;
     scene.holdover.kill().await;
@@ -100,7 +94,7 @@ async fn a_cancel_sent_while_holdover_is_down_wins_over_an_overdue_message() {
 async fn below_the_free_disk_floor_cancels_still_count_and_keyed_messages_still_go_out() {
     let mut scene = Scene::new().await;
     let due = now_ms() + 4000;
-    let messages = ["paid", "unpaid"].map(|order| message(order).due_at(due).header("x-delay-key", text(order)));
+    let messages = ["paid", "unpaid"].map(|order| message(order).due_at(due).key(order));
     send(&scene, Way::Port, messages).await;
     scene.holdover.wait_for(PENDING, 2).await;
     scene.holdover.stop().await;
@@ -118,9 +112,7 @@ async fn at_the_due_moment_a_cancel_confirmed_in_time_wins_and_no_message_is_una
     let mut scene = Scene::new().await;
     let start = now_ms() + 1500;
     let due = |number: usize| start + 10 * number as i64;
-    let order = |number: usize| {
-        message(number.to_string()).due_at(due(number)).header("x-delay-key", text(&number.to_string()))
-    };
+    let order = |number: usize| message(number.to_string()).due_at(due(number)).key(&number.to_string());
     send(&scene, Way::Port, (0..100).map(order)).await;
 
     let mut in_time = Vec::new();

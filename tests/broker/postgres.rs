@@ -37,14 +37,6 @@ impl Lagging {
     }
 }
 
-fn keyed(body: &str, key: &str) -> Message {
-    message(body).header("x-delay-key", text(key))
-}
-
-fn cancel(key: &str) -> Message {
-    keyed("cancel", key).header("x-delay-action", text("cancel"))
-}
-
 #[tokio::test]
 async fn two_sidecars_share_the_release_and_repeat_nothing() {
     const COUNT: usize = 2000;
@@ -55,7 +47,7 @@ async fn two_sidecars_share_the_release_and_repeat_nothing() {
     let second = scene.settings.clone().set("data-dir", &scratch_path("data")).start().await;
     let due = now_ms() + 1000;
     let numbered = |number: usize| match number % 4 {
-        0 => keyed(&number.to_string(), &number.to_string()).due_at(due),
+        0 => message(number.to_string()).key(&number.to_string()).due_at(due),
         _ => message(number.to_string()).due_at(due),
     };
     scene.client.send_all((0..COUNT).map(numbered)).await;
@@ -78,7 +70,7 @@ async fn two_sidecars_share_the_release_and_repeat_nothing() {
 async fn a_sidecar_can_be_lost_with_its_disk() {
     let database = Postgres::new().await;
     let (mut scene, second) = pair(&database.url()).await;
-    scene.client.send(keyed("far", "far").delay(HOUR)).await;
+    scene.client.send(message("far").key("far").delay(HOUR)).await;
     let mut load = Load::start(scene.vhost.client().await);
     load.run_for_a_while().await;
     scene.holdover.kill().await;
@@ -271,7 +263,7 @@ async fn export_and_import_move_a_backlog_between_the_stores() {
     let database = Postgres::new().await;
     let mut scene = Scene::with(|settings| settings.set("token", "token")).await;
     let bad = message("bad").header("x-delay", text("abc"));
-    scene.client.send_all([message(&b"\xff\0"[..]).delay(HOUR), keyed("keyed", "key").delay(HOUR), bad]).await;
+    scene.client.send_all([message(&b"\xff\0"[..]).delay(HOUR), message("keyed").key("key").delay(HOUR), bad]).await;
     scene.holdover.wait_for(PARKED, 1).await;
     let original = export(&scene.holdover).await;
     assert_eq!(messages(&original).len(), 3);

@@ -15,17 +15,9 @@ fn another(scene: &Scene, instance: &str) -> Settings {
     scene.settings.clone().set("instance", instance).set("data-dir", &scratch_path("data"))
 }
 
-fn keyed(body: &str, key: &str) -> Message {
-    message(body).header("x-delay-key", text(key))
-}
-
-fn cancel(key: &str) -> Message {
-    keyed("cancel", key).header("x-delay-action", text("cancel"))
-}
-
 /// Makes the scene's Holdover the owner, with one message under the key `far`.
 async fn claim(scene: &Scene) {
-    scene.client.send(keyed("far", "far").delay(HOUR)).await;
+    scene.client.send(message("far").key("far").delay(HOUR)).await;
     scene.holdover.wait_for(PENDING, 1).await;
 }
 
@@ -77,10 +69,10 @@ async fn keyed_operations_keep_their_order_when_the_standby_takes_over() {
     scene.holdover.signal(rustix::process::Signal::STOP);
     // More than the frozen sidecar can prefetch, so some are handed back and some were never handed out.
     let due = now_ms() + 500;
-    let versions = (0..1200).map(|version| keyed(&version.to_string(), "kept").due_at(due));
+    let versions = (0..1200).map(|version| message(version.to_string()).key("kept").due_at(due));
     scene
         .client
-        .send_all([keyed("gone", "gone").due_at(due)].into_iter().chain(versions).chain([cancel("gone")]))
+        .send_all([message("gone").key("gone").due_at(due)].into_iter().chain(versions).chain([cancel("gone")]))
         .await;
     scene.holdover.kill().await;
 
@@ -113,7 +105,7 @@ async fn an_owner_that_comes_back_without_its_disk_takes_its_place_again() {
 
     scene.holdover = another(&scene, "first").start().await;
     scene.holdover.wait_for_log(&["WARN", "another data folder"]).await;
-    scene.client.send(keyed("again", "key").delay(1)).await;
+    scene.client.send(message("again").key("key").delay(1)).await;
     scene.inbox.expect("again").await;
 }
 
@@ -152,7 +144,8 @@ async fn a_bystander_points_to_the_owner_and_never_says_not_pending() {
     let scene = scene().await;
     let second = another(&scene, "second").start().await;
     // The cancel is right behind it, so the second may not have heard of an owner yet.
-    let order = keyed("order", "order").delay(HOUR).with(|properties| properties.with_correlation_id("17".into()));
+    let order =
+        message("order").key("order").delay(HOUR).with(|properties| properties.with_correlation_id("17".into()));
     scene.client.send(order).await;
     for selection in ["key=order", "correlation_id=17"] {
         let (status, answer) = post(&second, &format!("/cancel?{selection}"), "").await;
@@ -178,12 +171,10 @@ async fn a_sidecar_that_has_never_served_the_vhost_points_to_the_owner_too() {
 async fn a_key_is_cancelled_through_another_sidecars_port() {
     let mut scene = scene().await;
     let second = another(&scene, "second").start().await;
-    let through = async |sidecar: &Holdover| {
-        Client::connect(&format!("amqp://guest:guest@{}/{}", sidecar.address("amqp").await, scene.vhost.name)).await
-    };
-    through(&scene.holdover).await.send(keyed("order", "order").delay(HOUR).to(EXCHANGE)).await;
+    let through = async |sidecar: &Holdover| Client::connect(&sidecar.port_url(&scene.vhost).await).await;
+    through(&scene.holdover).await.send(message("order").key("order").delay(HOUR).to(EXCHANGE)).await;
     let other_port = through(&second).await;
-    other_port.send_all([cancel("order").to(EXCHANGE), keyed("kept", "kept").delay(1).to(EXCHANGE)]).await;
+    other_port.send_all([cancel("order").to(EXCHANGE), message("kept").key("kept").delay(1).to(EXCHANGE)]).await;
 
     scene.inbox.expect("kept").await;
     scene.assert_nothing_more_arrives().await;
@@ -213,7 +204,7 @@ async fn keys_imported_without_a_broker_are_claimed_later_and_a_bystander_warns_
 async fn a_handover_moves_the_keyed_messages_and_the_role() {
     let mut scene = scene().await;
     let second = another(&scene, "second").start().await;
-    let many = (0..1500).map(|number| keyed("many", &number.to_string()).delay(HOUR));
+    let many = (0..1500).map(|number| message("many").key(&number.to_string()).delay(HOUR));
     scene.client.send_all(many.chain([message("plain").delay(HOUR)])).await;
     scene.holdover.wait_for(PENDING, 1501).await;
     admin(&["handover"], &[&second]).await.assert(2, &["first", "--force"]);
@@ -221,7 +212,7 @@ async fn a_handover_moves_the_keyed_messages_and_the_role() {
 
     admin(&["handover"], &[&scene.holdover, &second]).await.assert(0, &["second", "1500"]);
     assert_eq!((scene.holdover.metric(PENDING).await, second.metric(PENDING).await), (1.0, 1500.0));
-    scene.client.send_all([cancel("7"), keyed("sooner", "8").delay(1)]).await;
+    scene.client.send_all([cancel("7"), message("sooner").key("8").delay(1)]).await;
     scene.inbox.expect("sooner").await;
     second.wait_for(PENDING, 1498).await;
 
@@ -255,7 +246,7 @@ async fn a_forced_handover_replaces_a_lost_owner_whose_keys_can_follow_later() {
     claim(&scene).await;
     scene.holdover.kill().await;
     second.wait_for(OWNER_ABSENT, 1).await;
-    scene.client.send(keyed("waited", "key").delay(1)).await;
+    scene.client.send(message("waited").key("key").delay(1)).await;
 
     admin(&["handover", "--force"], &[&second]).await.assert(0, &["second"]);
     scene.inbox.expect("waited").await;
@@ -275,7 +266,7 @@ async fn a_returned_owners_old_message_does_not_displace_the_current_one() {
     scene.holdover.kill().await;
     second.wait_for(OWNER_ABSENT, 1).await;
     admin(&["handover", "--force"], &[&second]).await.assert(0, &["second"]);
-    scene.client.send(keyed("current", "far").delay(HOUR)).await;
+    scene.client.send(message("current").key("far").delay(HOUR)).await;
     second.wait_for(PENDING, 1).await;
     scene.start_again().await;
 

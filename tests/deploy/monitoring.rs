@@ -37,8 +37,7 @@ async fn fill(scene: &Scene) {
 
 /// Sends short delays through a sidecar's AMQP port, without end.
 async fn keep_busy(scene: &Scene) {
-    let address = scene.holdover.address("amqp").await;
-    let client = Client::connect(&format!("amqp://guest:guest@{address}/{}", scene.vhost.name)).await;
+    let client = Client::connect(&scene.holdover.port_url(&scene.vhost).await).await;
     let mut inbox = client.subscribe("busy", "busy", "#").await;
     loop {
         client.send(message("soon").to("busy").delay(20)).await;

@@ -180,5 +180,5 @@ impl Clients {
 
 fn addressed(message: Message, way: usize, key: Option<&str>) -> Message {
     let message = message.to(if way < SIZE { FRONT } else { EXCHANGE });
-    key.into_iter().fold(message, |message, key| message.header("x-delay-key", text(key)))
+    key.into_iter().fold(message, Message::key)
 }

@@ -14,8 +14,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::cable::Cable;
+use crate::harness::broker::{finish, port_of};
 use crate::harness::sandbox::{self, BROKER_SCRIPT};
-use crate::harness::{broker::finish, vhost::http_client, wait::eventually};
+use crate::harness::{vhost::request, wait::eventually};
 use crate::records;
 
 pub const SIZE: usize = 3;
@@ -47,10 +48,9 @@ impl Node {
         let logs = format!("{}/{name}", records::FOLDER);
         fs::create_dir_all(&logs).unwrap();
         std::os::unix::fs::symlink(logs, format!("{dir}/log")).unwrap();
-        let ports = fs::read_to_string(format!("{dir}/ports")).unwrap();
-        let port = |name| ports.lines().find_map(|line| line.strip_prefix(name)).unwrap().parse().unwrap();
-        let (amqp_port, management_port) = (port("amqp_port="), port("management_port="));
-        Node { name, amqp_port, management_port, epmd_port: port("epmd_port="), dist_port: port("dist_port="), dir }
+        let port = |name| port_of(&dir, name);
+        let (amqp_port, management_port) = (port("amqp"), port("management"));
+        Node { name, amqp_port, management_port, epmd_port: port("epmd"), dist_port: port("dist"), dir }
     }
 
     pub fn address(&self) -> String {
@@ -66,8 +66,7 @@ impl Node {
     }
 
     async fn api(&self, method: Method, path: &str, body: Value) -> Result<Value, String> {
-        let request = http_client().request(method, format!("http://127.0.0.1:{}/api/{path}", self.management_port));
-        let response = request.basic_auth("guest", Some("guest")).json(&body).send().await;
+        let response = request(self.management_port, method, path).json(&body).send().await;
         let response = response.and_then(reqwest::Response::error_for_status).map_err(|error| error.to_string())?;
         Ok(response.json().await.unwrap_or_default())
     }

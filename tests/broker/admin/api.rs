@@ -114,7 +114,7 @@ async fn a_message_with_a_binary_key_and_body_is_found_shown_and_cancelled() {
 async fn a_cancel_right_behind_its_publish_finds_it_by_any_name() {
     let (mut scene, operator) = scene().await;
     let named = [
-        ("key", keyed("", "订单")),
+        ("key", message("").key("订单")),
         ("message_id", message("").with(|properties| properties.with_message_id("订单".into()))),
         ("correlation_id", message("").with(|properties| properties.with_correlation_id("订单".into()))),
     ];
@@ -140,7 +140,7 @@ async fn without_a_broker_a_cancel_gives_no_answer_and_a_purge_warns() {
     scene.holdover.wait_for(PENDING, 1).await;
     relay.cut();
     scene.holdover.wait_until_unready(&["topology"]).await;
-    scene.client.send(keyed("queued", "k").delay(HOUR)).await;
+    scene.client.send(message("queued").key("k").delay(HOUR)).await;
 
     let (status, problem) = operator.call(Method::POST, "/cancel?key=k", "").await;
     assert_eq!((status, &problem["error"]), (503, &json!("unsettled")), "{problem}");
@@ -162,11 +162,11 @@ async fn a_replay_does_not_overtake_a_cancel_in_the_ingress_queue() {
     let mut scene = Scene::in_vhost(vhost, |settings| with_dead_end(settings).set("amqp-url", &url)).await;
     let operator = Operator::of(&scene.holdover, &scene.settings).await;
     let invalid = message("plain").header("x-delay", text("abc"));
-    scene.client.send_all([keyed("cancelled", "k").to(DEAD_END).delay(1), invalid]).await;
+    scene.client.send_all([message("cancelled").key("k").to(DEAD_END).delay(1), invalid]).await;
     scene.holdover.wait_for(PARKED, 2).await;
     relay.cut();
     scene.holdover.wait_until_unready(&["topology"]).await;
-    scene.client.send(keyed("cancel", "k").to(DEAD_END).header("x-delay-action", text("cancel"))).await;
+    scene.client.send(cancel("k").to(DEAD_END)).await;
 
     let (status, problem) = operator.call(Method::POST, "/parked/replay", "").await;
     assert_eq!((status, &problem["error"]), (503, &json!("unsettled")), "{problem}");
@@ -181,7 +181,7 @@ async fn a_replay_does_not_overtake_a_cancel_in_the_ingress_queue() {
 #[tokio::test]
 async fn a_request_that_could_change_more_than_was_meant_changes_nothing() {
     let (scene, operator) = scene().await;
-    scene.client.send(keyed("kept", "k").delay(HOUR)).await;
+    scene.client.send(message("kept").key("k").delay(HOUR)).await;
     for (target, body, words) in [
         ("/purge", "", "approve=true"),
         ("/release?exchange=orders", "", "approve=true"),

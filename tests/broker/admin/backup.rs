@@ -30,7 +30,7 @@ async fn a_backup_of_a_running_sidecar_restores_the_same_messages_once() {
     let (mut scene, operator) = scene().await;
     let large: Vec<u8> = (0..3_000_001u32).map(|index| (index % 251) as u8).collect();
     let binary = AMQPValue::ByteArray(b"\xff\0"[..].into());
-    let original = keyed("订单", "k").header("binary", binary.clone()).routing_key("a.b");
+    let original = message("订单").key("k").header("binary", binary.clone()).routing_key("a.b");
     scene.client.send_all([original.delay(HOUR), message(large.clone()).routing_key("a.b").delay(2 * HOUR)]).await;
     scene.client.send(message("parked").header("x-delay", text("abc"))).await;
     let backup = operator.run("export").await;
@@ -53,7 +53,7 @@ async fn a_backup_of_a_running_sidecar_restores_the_same_messages_once() {
     assert_eq!(operator.get("/messages").await, listed);
     assert!(by_id(operator.run("export").await.json_lines()) == lines);
 
-    scene.client.send(keyed("yields", "k").header("x-delay-action", text("keep"))).await;
+    scene.client.send(message("yields").key("k").header("x-delay-action", text("keep"))).await;
     operator.run("release --approve").await.assert(0, &["Released 2"]);
     let arrival = scene.inbox.expect("订单").await;
     assert_eq!((arrival.header("binary"), arrival.routing_key.as_str()), (Some(&binary), "a.b"));

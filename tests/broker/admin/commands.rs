@@ -8,7 +8,7 @@ use super::*;
 #[tokio::test]
 async fn tables_show_users_text_as_text() {
     let (scene, operator) = scene().await;
-    scene.client.send(keyed("你好\x1b[2J", "订单-7").routing_key("a.b").delay(HOUR)).await;
+    scene.client.send(message("你好\x1b[2J").key("订单-7").routing_key("a.b").delay(HOUR)).await;
     let escaped = "你好\\u{1b}[2J";
     operator.run("show --key 订单-7").await.assert(0, &["pending", "a.b", "header x-delay", "-3600000", escaped]);
     operator.run("list").await.assert(0, &["ROUTING KEY", "订单-7", "in 59m", escaped]);
@@ -19,7 +19,7 @@ async fn tables_show_users_text_as_text() {
 #[tokio::test]
 async fn exit_codes_tell_done_from_not_pending_from_misuse() {
     let (mut scene, operator) = scene().await;
-    scene.client.send(keyed("close order", "order-7").delay(HOUR)).await;
+    scene.client.send(message("close order").key("order-7").delay(HOUR)).await;
     operator.run("cancel --exchange orders").await.assert(2, &["--key", "purge"]);
     operator.run("cancel --key=").await.assert(2, &["key", "empty"]);
     operator.run("cancel --key order-7 --exchange other").await.assert(3, &["not pending"]);
@@ -43,7 +43,7 @@ async fn the_config_file_of_the_sidecar_serves_the_commands_too() {
 #[tokio::test]
 async fn a_message_is_delivered_once_at_its_new_time() {
     let (mut scene, operator) = scene().await;
-    scene.client.send_all(["moved", "freed"].map(|name| keyed(name, name).delay(HOUR))).await;
+    scene.client.send_all(["moved", "freed"].map(|name| message(name).key(name).delay(HOUR))).await;
     for _ in 0..2 {
         let ran = operator.run(&format!("reschedule --key moved --at {}", (now_ms() / HOUR + 9) * HOUR)).await;
         ran.assert(0, &["Rescheduled 1 message"]);
@@ -65,7 +65,7 @@ async fn a_purge_needs_approval_reports_its_count_and_stays_in_its_vhost() {
     let config = scratch_file(format!("[vhost.{:?}]\ndelayed_exchange = [\"orders:topic\"]\n", other.name));
     let scene = Scene::in_vhost(home, |settings| settings.set("config", &config)).await;
     let operator = Operator::of(&scene.holdover, &scene.settings).await;
-    let three = || ["a", "b", "c"].map(|key| keyed(key, key).delay(HOUR));
+    let three = || ["a", "b", "c"].map(|key| message(key).key(key).delay(HOUR));
     other.client().await.send_all(three()).await;
     scene.client.send_all(three()).await;
 
@@ -109,7 +109,7 @@ async fn a_pause_holds_one_exchange_across_a_restart() {
 #[tokio::test]
 async fn parked_messages_are_listed_replayed_dropped_and_cancelled() {
     let (scene, operator) = scene_with_dead_end().await;
-    scene.client.send_all(["replayed", "cancelled"].map(|name| keyed(name, name).to(DEAD_END).delay(1))).await;
+    scene.client.send_all(["replayed", "cancelled"].map(|name| message(name).key(name).to(DEAD_END).delay(1))).await;
     scene.client.send_all([message("dropped").header("x-delay", text("abc")), message("pending").delay(HOUR)]).await;
     scene.holdover.wait_for(PARKED, 3).await;
     operator.run("parked list").await.assert(0, &["unroutable: ", "invalid: x-delay \"abc\""]);

@@ -20,7 +20,11 @@ fn backlog() -> impl Iterator<Item = Message> {
             _ => (3, "空调.关闭", "设备", json!({"设备": number, "指令": "定时关机"}), number * 3100 + 9000),
         };
         let front = format!("holdover.to.{}", EXCHANGES[exchange]);
-        keyed(&body.to_string(), &format!("{key}-{number}")).to(&front).routing_key(routing_key).due_at(start + delay)
+        message(body.to_string())
+            .key(&format!("{key}-{number}"))
+            .to(&front)
+            .routing_key(routing_key)
+            .due_at(start + delay)
     })
 }
 
@@ -58,7 +62,7 @@ async fn an_operator_finds_releases_cancels_and_replays_messages() {
     browser.screenshot("console-empty").await;
 
     scene.client.send_all(backlog()).await;
-    scene.client.send_all(["one", "two", "three"].map(|name| keyed(name, name).to(DEAD_END).delay(1))).await;
+    scene.client.send_all(["one", "two", "three"].map(|name| message(name).key(name).to(DEAD_END).delay(1))).await;
     browser.wait_for("tiles", &["900", "could not be delivered"]).await;
     browser.wait_until("message-rows", |rows| rows.contains("定时关机") && !rows.contains("lost")).await;
     browser.wait_for("chart-note", &["in view", "later"]).await;
@@ -103,7 +107,7 @@ async fn release_and_cancel(browser: &Browser, scene: &mut Scene) {
     confirm(browser, "Release now", "Released").await;
     assert!(scene.inbox.next().await.text().contains("48009"));
 
-    let marked_up = keyed(&format!("<script>alert(2)</script>你好 {MARKUP}"), MARKUP).header(MARKUP, text(MARKUP));
+    let marked_up = message(format!("<script>alert(2)</script>你好 {MARKUP}")).key(MARKUP).header(MARKUP, text(MARKUP));
     let marked_up = marked_up.to(&format!("holdover.to.{MARKUP}")).routing_key("<b>键</b>");
     scene.client.send(marked_up.delay(HOUR)).await;
     browser.submit("search-text", MARKUP).await;

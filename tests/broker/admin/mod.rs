@@ -12,10 +12,6 @@ mod several;
 use self::operator::Operator;
 use crate::harness::*;
 
-fn keyed(body: &str, key: &str) -> Message {
-    message(body).header("x-delay-key", text(key))
-}
-
 async fn scene() -> (Scene, Operator) {
     let scene = Scene::new().await;
     let operator = Operator::of(&scene.holdover, &scene.settings).await;

@@ -62,7 +62,7 @@ async fn answers_are_merged_and_a_missing_sidecar_is_reported() {
 #[tokio::test]
 async fn only_the_owner_can_say_that_a_key_is_not_pending() {
     let (scene, _second, operators) = pair(|settings| settings).await;
-    scene.client.send(keyed("held", "k").delay(HOUR)).await;
+    scene.client.send(message("held").key("k").delay(HOUR)).await;
     for (method, target) in [(Method::POST, "/cancel?key=k"), (Method::GET, "/messages?key=k")] {
         let (status, problem) = operators[1].call(method, target, "").await;
         assert!(status == 409 && problem["message"].as_str().unwrap().contains("\"first\""), "{problem}");
@@ -76,7 +76,7 @@ async fn only_the_owner_can_say_that_a_key_is_not_pending() {
 async fn a_shared_store_is_counted_once() {
     let database = Postgres::new().await;
     let (scene, _second, operators) = pair(|settings| settings.set("postgres-url", &database.url())).await;
-    scene.client.send_all(["a", "b"].map(|key| keyed(key, key).delay(HOUR))).await;
+    scene.client.send_all(["a", "b"].map(|key| message(key).key(key).delay(HOUR))).await;
     on_both(&operators, "purge --dry-run").await.assert(0, &["2 messages"]);
     let stats = on_both(&operators, "stats --output json").await.json();
     assert_eq!(json!([stats["pending"], stats["sidecars"][1]["instance"]]), json!([2, "second"]));

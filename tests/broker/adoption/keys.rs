@@ -22,8 +22,8 @@ fn order(id: &str, ttl: i64) -> Message {
     expiring(id, ttl).with(|properties| properties.with_correlation_id(id.into()))
 }
 
-fn cancel(id: &str) -> Message {
-    waiting("cancel").header("x-delay-key", text(id)).header("x-delay-action", text("cancel"))
+fn cancel_order(id: &str) -> Message {
+    cancel(id).to("").routing_key(WAIT)
 }
 
 fn backlog() -> impl Iterator<Item = Message> {
@@ -34,7 +34,9 @@ fn backlog() -> impl Iterator<Item = Message> {
 async fn a_key_replaces_and_a_cancel_right_behind_its_schedule_wins() {
     let mut app = App::waiting().await;
     let holdover = keyed(&app).start().await;
-    app.client.send_all([order("paid", 2000), cancel("paid"), order("unpaid", HOUR), order("unpaid", 2100)]).await;
+    app.client
+        .send_all([order("paid", 2000), cancel_order("paid"), order("unpaid", HOUR), order("unpaid", 2100)])
+        .await;
     app.inbox.expect("unpaid").await;
     holdover.wait_for(PENDING, 0).await;
     holdover.wait_for(RELEASED, 1).await;
@@ -52,7 +54,7 @@ async fn a_cancel_sent_while_holdover_is_down_wins_from_behind_a_backlog() {
         let overdue = now_ms() + 3000;
         holdover.stop().await;
 
-        app.client.send_all(backlog().chain([cancel("paid")])).await;
+        app.client.send_all(backlog().chain([cancel_order("paid")])).await;
         wait_until(overdue).await;
         let _holdover = settings.start().await;
         // They have one destination, so the other would have come first.

@@ -62,13 +62,8 @@ impl Broker {
         start.env("BROKER_CONF", conf);
         finish(start).await;
 
-        let ports = std::fs::read_to_string(format!("{dir}/ports")).unwrap();
-        let port = |name| {
-            let value = ports.lines().find_map(|line| line.strip_prefix(name));
-            value.unwrap().parse().unwrap()
-        };
-        let ports =
-            Ports { amqp: port("amqp_port="), amqps: port("amqps_port="), management: port("management_port=") };
+        let port = |name| port_of(&dir, name);
+        let ports = Ports { amqp: port("amqp"), amqps: port("amqps"), management: port("management") };
         Broker { dir, ports }
     }
 
@@ -127,6 +122,12 @@ impl Drop for Lease {
             broker.print_errors();
         }
     }
+}
+
+/// One of the ports that `scripts/broker` chose for the node in `dir`.
+pub fn port_of(dir: &str, name: &str) -> u16 {
+    let (ports, prefix) = (std::fs::read_to_string(format!("{dir}/ports")).unwrap(), format!("{name}_port="));
+    ports.lines().find_map(|line| line.strip_prefix(&prefix)).unwrap().parse().unwrap()
 }
 
 fn script(verb: &str, dir: &str) -> std::process::Command {

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::metrics::Metrics;
 use super::sandbox;
-use super::vhost::{SECRET, http_client};
+use super::vhost::{SECRET, Vhost, http_client};
 use super::wait::eventually;
 
 pub(super) const BINARY: &str = env!("CARGO_BIN_EXE_holdover");
@@ -73,6 +73,11 @@ impl Holdover {
         let words = [r#""message":"listening""#, &service];
         let line: Value = serde_json::from_str(&self.wait_for_log(&words).await).unwrap();
         line["address"].as_str().unwrap().into()
+    }
+
+    /// The URL with which `guest` reaches a vhost through the AMQP port.
+    pub async fn port_url(&self, vhost: &Vhost) -> String {
+        format!("amqp://guest:guest@{}/{}", self.address("amqp").await, vhost.name)
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {

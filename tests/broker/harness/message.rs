@@ -2,6 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use holdover::topology::declare::text;
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 
@@ -30,6 +31,11 @@ pub fn message(body: impl Into<Vec<u8>>) -> Message {
     }
 }
 
+/// Cancels the pending message that has this key.
+pub fn cancel(key: &str) -> Message {
+    message("cancel").key(key).header("x-delay-action", text("cancel"))
+}
+
 impl Message {
     pub fn to(mut self, exchange: &str) -> Self {
         self.exchange = exchange.into();
@@ -55,6 +61,10 @@ impl Message {
         self.header("x-opt-delivery-time", AMQPValue::LongLongInt(epoch_ms))
     }
 
+    pub fn key(self, key: &str) -> Self {
+        self.header("x-delay-key", text(key))
+    }
+
     pub fn header(self, name: &str, value: AMQPValue) -> Self {
         let mut headers = self.properties.headers().clone().unwrap_or_default();
         headers.insert(name.into(), value);
@@ -65,10 +75,6 @@ impl Message {
         self.properties = change(self.properties);
         self
     }
-}
-
-pub fn text(value: &str) -> AMQPValue {
-    AMQPValue::LongString(value.into())
 }
 
 pub fn table<'a>(entries: impl IntoIterator<Item = (&'a str, AMQPValue)>) -> FieldTable {

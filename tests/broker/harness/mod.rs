@@ -23,7 +23,7 @@ pub use broker::Broker;
 pub use client::Client;
 pub use inbox::{Arrival, Inbox};
 pub use load::Load;
-pub use message::{HOUR, Message, message, now_ms, table, text};
+pub use message::{HOUR, Message, cancel, message, now_ms, table, text};
 pub use metrics::*;
 pub use postgres::Postgres;
 pub use raw::{RawClient, RawMessage};

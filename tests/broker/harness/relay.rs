@@ -20,7 +20,12 @@ struct State {
 
 impl Relay {
     pub async fn to(target: u16) -> Relay {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        Relay::at(0, target).await
+    }
+
+    /// Listens at `port` for as long as the test runs, even if it is dropped.
+    pub async fn at(port: u16, target: u16) -> Relay {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await.unwrap();
         let port = listener.local_addr().unwrap().port();
         let state = Arc::<Mutex<State>>::default();
         tokio::spawn(serve(listener, target, state.clone()));

@@ -114,7 +114,7 @@ impl Vhost {
     /// Retries, since the API can lag behind a node that has just started.
     pub async fn api(&self, method: Method, path: &str, body: Value) -> Value {
         eventually(&format!("{method} {path}"), async || {
-            let response = request(self.ports, method.clone(), path).json(&body).send();
+            let response = request(self.ports.management, method.clone(), path).json(&body).send();
             let response = response.await.map_err(|error| error.to_string())?;
             let status = response.status();
             let text = response.text().await.unwrap();
@@ -130,13 +130,13 @@ impl Vhost {
 impl Drop for Vhost {
     /// Leftover quorum queues would slow the node down for later tests.
     fn drop(&mut self) {
-        let (ports, path) = (self.ports, format!("vhosts/{}", self.name));
+        let (port, path) = (self.ports.management, format!("vhosts/{}", self.name));
         // On RabbitMQ 3, deleting a quorum queue while it starts can break at-least-once dead-lettering for the whole
         // node, and nothing shows when it has started. So the shared node's vhosts go a while later, unwaited for.
         let grace = std::time::Duration::from_secs(if self.has_neighbours { 5 } else { 0 });
         let delete = async move {
             tokio::time::sleep(grace).await;
-            let request = request(ports, Method::DELETE, &path);
+            let request = request(port, Method::DELETE, &path);
             let _ = request.timeout(std::time::Duration::from_secs(10)).send().await;
         };
         // On a thread, because a runtime cannot be blocked on from inside another.
@@ -150,8 +150,9 @@ impl Drop for Vhost {
     }
 }
 
-fn request(ports: Ports, method: Method, path: &str) -> reqwest::RequestBuilder {
-    let url = format!("http://127.0.0.1:{}/api/{path}", ports.management);
+/// A request to the management API at `port`, as `guest`.
+pub fn request(port: u16, method: Method, path: &str) -> reqwest::RequestBuilder {
+    let url = format!("http://127.0.0.1:{port}/api/{path}");
     let request = http_client().request(method, url);
     request.basic_auth("guest", Some("guest"))
 }

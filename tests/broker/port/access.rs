@@ -90,8 +90,8 @@ async fn a_client_is_told_what_holdovers_own_user_lacks() {
     assert_publish_refused(port.connect("guest:guest").await, later("", 1), 403, &[user, "write access", DELAYED])
         .await;
 
-    let (closed, address) = (Vhost::new().await, port.scene.holdover.address("amqp").await);
-    let app = Client::connect(&format!("amqp://guest:guest@{address}/{}", closed.name)).await;
+    let closed = Vhost::new().await;
+    let app = Client::connect(&port.scene.holdover.port_url(&closed).await).await;
     assert_refused(declare_delayed(&app.new_channel().await, DELAYED, "topic").await, 403, &[user, &closed.name]);
     let mut inbox = app.subscribe(QUEUE, "amq.fanout", "").await;
     app.send(message("not delayed").to("amq.fanout").delay(HOUR)).await;

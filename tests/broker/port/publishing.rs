@@ -113,7 +113,7 @@ async fn what_cannot_be_held_closes_the_channel_with_its_cause() {
         (later("", i64::MAX), &["x-delay", "9223372036854775807", "10 years"][..]),
         (message("").to(DELAYED).header("x-delay", text("abc")), &["x-delay", "abc"]),
         (message("").to(DELAYED).header("x-delay", f64::NAN.into()), &["x-delay", "NaN"]),
-        (later("", 1).header("x-delay-key", text("k")).header("x-delay-action", text("undo")), &["undo"]),
+        (later("", 1).key("k").header("x-delay-action", text("undo")), &["undo"]),
         (later("", 1).with(|all| all.with_reply_to("amq.rabbitmq.reply-to".into())), &["direct reply-to"]),
         (later("", 1).with(|all| all.with_expiration("soon".into())), &["invalid expiration"]),
         (later("", 1).header("CC", text("not a list")), &["CC"]),
@@ -186,7 +186,7 @@ async fn a_channel_that_the_broker_closes_under_a_delayed_publish_takes_no_other
 #[tokio::test]
 async fn a_publish_that_could_not_be_stored_is_never_acked() {
     let port = PortScene::new().await;
-    let keyed = |number: usize| later("", HOUR).header("x-delay-key", text(&number.to_string()));
+    let keyed = |number: usize| later("", HOUR).key(&number.to_string());
     port.app.send(keyed(0)).await;
     port.scene.vhost.permit(&port.scene.vhost.user, [".*", "^later$", ".*"]).await;
     // A busy channel keeps its permissions, so the exchange has to go too.

@@ -1,15 +1,12 @@
 //! A fresh broker at the addresses that the manifests name.
 
-use std::net::Ipv4Addr;
-
 use reqwest::Method;
 use serde_json::{Value, json};
-use tokio::net::{TcpListener, TcpStream};
 
 use super::tool::setting;
-use crate::harness::vhost::http_client;
+use crate::harness::vhost::{http_client, request};
 use crate::harness::wait::eventually;
-use crate::harness::{Broker, Client, message, table, text};
+use crate::harness::{Broker, Client, Relay, message, table, text};
 
 pub async fn get(url: &str) -> Result<(u16, String), String> {
     let response = http_client().get(url).send().await.map_err(|error| error.to_string())?;
@@ -36,7 +33,7 @@ impl Network {
         setting("TOOLS");
         let ports = Broker::shared().await.ports;
         for (usual, actual) in [(5671, ports.amqps), (5672, ports.amqp), (15672, ports.management)] {
-            tokio::spawn(forward(TcpListener::bind((Ipv4Addr::LOCALHOST, usual)).await.unwrap(), actual));
+            Relay::at(usual, actual).await;
         }
         let network = Network(());
         network.api(Method::DELETE, "vhosts/%2f", json!({})).await;
@@ -46,8 +43,7 @@ impl Network {
     }
 
     pub async fn api(&self, method: Method, path: &str, body: Value) {
-        let request = http_client().request(method.clone(), format!("http://127.0.0.1:15672/api/{path}"));
-        let status = request.basic_auth("guest", Some("guest")).json(&body).send().await.unwrap().status();
+        let status = request(15672, method.clone(), path).json(&body).send().await.unwrap().status();
         assert!(status.is_success() || (method == Method::DELETE && status == 404), "{method} {path}: {status}");
     }
 
@@ -79,18 +75,9 @@ impl Network {
 
 async fn round_trip(client: &Client, exchange: &str) {
     let mut inbox = client.subscribe("inbox", "delayed", "#").await;
-    for message in [message("hello"), message("hello").header("x-delay-key", text("greeting"))] {
+    for message in [message("hello"), message("hello").key("greeting")] {
         let sent = client.send(message.to(exchange).delay(200)).await;
         inbox.expect("hello").await.assert_on_time(sent + 200);
     }
     client.disconnect().await;
-}
-
-async fn forward(listener: TcpListener, target: u16) {
-    while let Ok((mut client, _)) = listener.accept().await {
-        tokio::spawn(async move {
-            let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await?;
-            tokio::io::copy_bidirectional(&mut client, &mut server).await
-        });
-    }
 }
