@@ -93,7 +93,8 @@ async fn a_cancel_sent_while_holdover_is_down_wins_over_an_overdue_message() {
 #[tokio::test]
 async fn below_the_free_disk_floor_cancels_still_count_and_keyed_messages_still_go_out() {
     let mut scene = Scene::new().await;
-    let due = now_ms() + 4000;
+    // Holdover must have stopped by then, on a busy machine too.
+    let due = now_ms() + 10_000;
     let messages = ["paid", "unpaid"].map(|order| message(order).due_at(due).key(order));
     send(&scene, Way::Port, messages).await;
     scene.holdover.wait_for(PENDING, 2).await;

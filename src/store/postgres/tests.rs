@@ -203,7 +203,7 @@ async fn a_keyed_write_waits_out_another_s_slow_commit() {
     assert_eq!(stored(&store).await, keyed);
 }
 
-/// Passes on 320 KiB a second to the server, on each connection.
+/// Passes on 640 KiB a second to the server, on each connection.
 async fn slow_link(listener: TcpListener, port: u16) {
     while let Ok((client, _)) = listener.accept().await {
         let (mut from_server, mut to_server) = TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
@@ -214,7 +214,7 @@ async fn slow_link(listener: TcpListener, port: u16) {
             while let Ok(length @ 1..) = from_client.read(&mut piece).await
                 && to_server.write_all(&piece[..length]).await.is_ok()
             {
-                sleep(Duration::from_secs_f64(length as f64 / f64::from(320 << 10))).await;
+                sleep(Duration::from_secs_f64(length as f64 / f64::from(640 << 10))).await;
             }
         });
     }
@@ -230,7 +230,8 @@ async fn a_large_message_gets_through_a_slow_link() {
     database.0.url = Url::Given(url.into());
     tokio::spawn(slow_link(listener, server));
 
-    let (store, large) = (database.store().await, [of_size(1, 2 << 20)]);
+    // It takes over 6 s: more than the usual 5 s for an idle transaction, and far less than the 21 s for its size.
+    let (store, large) = (database.store().await, [of_size(1, 4 << 20)]);
     timeout(PATIENCE, write(&store, &large)).await.unwrap();
     assert!(stored(&store).await == large);
 }
