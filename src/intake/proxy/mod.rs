@@ -2,8 +2,8 @@
 //!
 //! Each client gets a broker connection under its own login (`handshake`), and frames pass through as they
 //! are (`pump`, `upstream`, `downstream`). The exceptions are declaring and binding delayed `exchanges`, and a
-//! `publish` with a delay, which the broker first agrees to (`verdicts`) and which is then confirmed from the
-//! store (`writes`, `confirms`).
+//! `publish` with a delay, which the broker first agrees to (`grants`, kept as `verdicts`) and which is then
+//! confirmed from the store (`writes`, `confirms`).
 
 mod allowance;
 mod certificate;
@@ -12,6 +12,7 @@ mod confirms;
 mod connection;
 mod downstream;
 mod exchanges;
+mod grants;
 mod handshake;
 mod login;
 mod own_user;

@@ -1,7 +1,7 @@
 //! Decides whether a publish is forwarded, held or refused, and takes in the held ones.
 
-use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use super::allowance::{MAX_MESSAGE, PER_CONNECTION};
 use super::channel::Publishing;
@@ -9,23 +9,21 @@ use super::connection::{Connection, End};
 use super::verdicts::Shape;
 use crate::amqp::Closed;
 use crate::amqp::content::{Assembler, Content};
-use crate::amqp::frame::{self, Frame, Outbox};
+use crate::amqp::frame::{Frame, Outbox};
 use crate::amqp::method::{self, Method, Publish};
-use crate::amqp::probe::{Probe, Questions};
 use crate::codec::Malformed;
 use crate::message::admit::Arrival;
 use crate::message::delay::{KeyFrom, Refusal, Request};
 use crate::message::properties::{Properties, Property};
 use crate::message::{Operation, table};
-use crate::topology::names;
 
 const DIRECT_REPLY_TO: &[u8] = b"amq.rabbitmq.reply-to";
-/// How many of the publishes that wait behind one are asked about together with it.
-const ASK_AHEAD: usize = 256;
 /// More than `x-holdover-id` and a wider `x-delay` add to the properties.
 const RELEASE_GROWTH: usize = 64;
+/// Two connections that each wait for memory with some in hand would wait for ever.
+const PATIENCE_WITH_A_LOAN: Duration = Duration::from_secs(5);
 
-enum Decision {
+pub enum Decision {
     Forward,
     Hold,
     Refuse(Closed),
@@ -94,14 +92,12 @@ impl Connection {
         }
     }
 
-    /// Waits for memory. Two connections that each wait with some in hand would wait for ever.
-    async fn reserve(&mut self, size: usize) -> Result<(), End> {
+    /// Waits for memory.
+    pub async fn reserve(&mut self, size: usize) -> Result<(), End> {
         self.drain_writes().await?;
         while !self.allowance.try_reserve(size) {
-            let borrowing = self.allowance.borrow(size);
-            let patience = if self.allowance.has_borrowed() { 5 } else { u32::MAX.into() };
-            let borrowed =
-                self.pump_during(tokio::time::timeout(std::time::Duration::from_secs(patience), borrowing)).await?;
+            let patience = if self.allowance.has_borrowed() { PATIENCE_WITH_A_LOAN } else { Duration::MAX };
+            let borrowed = self.pump_during(tokio::time::timeout(patience, self.allowance.borrow(size))).await?;
             let cause = "Holdover's buffers are full of unfinished messages and open transactions";
             self.allowance
                 .add(borrowed.ok().flatten().ok_or_else(|| End::Closed(Closed::new(Closed::RESOURCE_ERROR, cause)))?);
@@ -144,10 +140,6 @@ impl Connection {
         };
         let request = Request::read(&properties, self.key_from(publish.exchange), arrival.now.floor())?;
         arrival.hold(properties, &request, request.due(arrival.now.ceil()), &self.port.context.ids)
-    }
-
-    fn is_proven_size(&self, size: usize) -> bool {
-        size <= self.port.proven_size.load(Ordering::Relaxed)
     }
 
     fn key_from(&self, exchange: &[u8]) -> Option<KeyFrom> {
@@ -201,93 +193,5 @@ impl Connection {
             self.port.context.metrics.proxy.undelayed.inc();
         }
         Ok(decision)
-    }
-
-    async fn consult(
-        &mut self,
-        exchange: &[u8],
-        shape: Result<Shape<'_>, &String>,
-        size: usize,
-    ) -> Result<Decision, End> {
-        // Usually all is well, and one question covers the publishes that wait behind this one too.
-        if let (true, Ok(shape)) = (self.port.hints.suggest_delayed(&self.terms.vhost, exchange), shape) {
-            let ahead = self.probes_ahead(shape);
-            if self.seek_grant(shape, size, ahead).await?.is_ok() {
-                return Ok(Decision::Hold);
-            }
-        }
-        Ok(match (self.look_up(exchange).await?, shape) {
-            (Ok(false), _) => Decision::Forward,
-            (Err(closed), _) => Decision::Refuse(closed),
-            (Ok(true), Err(why)) => Decision::Refuse(Closed::new(Closed::PRECONDITION_FAILED, why)),
-            (Ok(true), Ok(shape)) => {
-                self.seek_grant(shape, size, Vec::new()).await?.map_or_else(Decision::Refuse, |()| Decision::Hold)
-            }
-        })
-    }
-
-    /// Probes for the publishes already read that will need a grant, guessing that their properties are alike.
-    fn probes_ahead(&self, current: Shape<'_>) -> Vec<Probe> {
-        let publishes = frame::peek_methods(&self.client.inbox).filter_map(|method| match method {
-            Method::Publish(Publish { exchange, routing_key, .. }) => Some((exchange, routing_key)),
-            _ => None,
-        });
-        let wanted = publishes.filter(|&(exchange, routing_key)| {
-            !exchange.is_empty()
-                && self.port.hints.suggest_delayed(&self.terms.vhost, exchange)
-                && !self.verdicts.is_granted(Shape { exchange, routing_key, ..current }, self.now.1)
-        });
-        let distinct: BTreeSet<_> = wanted.take(ASK_AHEAD).collect();
-        distinct
-            .into_iter()
-            .map(|(exchange, key)| Probe { properties: current.properties.into(), ..Probe::to(exchange, key) })
-            .collect()
-    }
-
-    /// Has the broker agree that the client may publish these, and that Holdover may release them.
-    async fn seek_grant(
-        &mut self,
-        shape: Shape<'_>,
-        size: usize,
-        mut probes: Vec<Probe>,
-    ) -> Result<Result<(), Closed>, End> {
-        let (asked_at, unproven_size) = (self.now.1, if self.is_proven_size(size) { 0 } else { size });
-        probes.push(Probe {
-            properties: shape.properties.into(),
-            size: unproven_size,
-            ..Probe::to(shape.exchange, shape.routing_key)
-        });
-        let mut questions = Questions { exchanges: Vec::new(), probes };
-        // The probe is as large as the message.
-        if !self.allowance.try_reserve(unproven_size) {
-            self.reserve(unproven_size).await?;
-        }
-        let answer = self.ask(&questions).await?;
-        self.allowance.release(unproven_size);
-        if answer.is_err() {
-            return Ok(answer);
-        }
-        self.port.proven_size.fetch_max(size, Ordering::Relaxed);
-
-        let fronts =
-            questions.probes.iter().filter_map(|probe| names::front(str::from_utf8(&probe.exchange).ok()?).ok());
-        questions.exchanges = fronts.collect::<BTreeSet<_>>().into_iter().collect();
-        questions.probes.iter_mut().for_each(|probe| probe.size = 0);
-        let (port, vhost, asked) = (self.port.clone(), self.terms.vhost.clone(), questions.clone());
-        let own_grant = async move {
-            let explain = |error: &_| port.own_user.explain("release this message", error);
-            let entrance = port.own_user.entrance(&vhost).await.map_err(|error| explain(&*error))?;
-            port.own_user.ask(&vhost, asked).await.map_err(|error| explain(&error))?;
-            Ok(entrance)
-        };
-        let entrance = match self.pump_during(own_grant).await? {
-            Ok(entrance) => entrance,
-            Err(closed) => return Ok(Err(closed)),
-        };
-        (self.visit, self.entrance) = (Some(entrance.visitors.token()), Some(entrance));
-        for Probe { exchange, routing_key, properties, .. } in &questions.probes {
-            self.verdicts.grant(Shape { exchange, routing_key, properties }, asked_at);
-        }
-        Ok(Ok(()))
     }
 }

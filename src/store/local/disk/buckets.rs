@@ -74,6 +74,7 @@ impl Writer<'_> {
             let mut old = std::mem::take(self.scratch);
             old.extract(&mut self.logs, bucket)?;
             self.directory.remove(slot_key(bucket.start))?;
+            // Shortens the patches' lifetime to that of the old records.
             let patches = patches.map(|(at, patch): (_, &Patch)| (at, patch));
             self.fill(bucket.start, patched(old.records_from(Position::FIRST), patches), size.saturating_sub(dead))?;
             *self.scratch = old;
