@@ -105,6 +105,15 @@ pub async fn wait_for_turn(context: &Context, topology: &Topology, check: &mut C
     }
 }
 
+/// How a consumer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Parting {
+    /// Every write that it began was stored.
+    Clean,
+    /// It gave a batch back to the queue.
+    GaveBack,
+}
+
 /// Runs the consumers that `link` has on [`CHANNEL`], one of which is on `queue`.
 ///
 /// Ends without an error on `stop`, when the turn is over, and when the store has no room for a delivery: that must not
@@ -116,15 +125,23 @@ pub async fn drain(
     queue: &str,
     rule: &mut impl Rule,
     stop: &CancellationToken,
-) -> Result<(), TaskError> {
+) -> Result<Parting, TaskError> {
     let ownership = Ownership::new(context, topology);
     let _storing = ownership.storing().await;
-    let mut consumer = Consumer { link, queue, next: Batch::default(), writing: None, unanswered: VecDeque::new() };
+    let mut consumer = Consumer {
+        link,
+        queue,
+        next: Batch::default(),
+        writing: None,
+        unanswered: VecDeque::new(),
+        parting: Parting::Clean,
+    };
     let ended = consumer.run(context, ownership, rule, stop).await;
-    if !matches!(ended, Err(TaskError::Broker(_))) {
-        consumer.finish(stop).await?;
+    if let Err(error @ TaskError::Broker(_)) = ended {
+        return Err(error);
     }
-    ended
+    let parting = consumer.finish(stop).await?;
+    ended.map(|()| parting)
 }
 
 /// Returns `false`, and stores nothing, if the operations are another sidecar's to take.
@@ -137,6 +154,10 @@ async fn store(
     // A standby's first delivery means that the active consumer has gone, and that may have been the owner.
     let mut role = if is_first { ownership.current().await? } else { ownership.role() };
     if operations.iter().any(|operation| operation.message.has_key()) {
+        // An owner with no room would keep the others from the queues.
+        if role != Role::Owner && context.store.blocked().borrow().is_some() {
+            return Ok(false);
+        }
         role = ownership.claim().await?;
     }
     if role.takes_from_queues() && !operations.is_empty() {
@@ -152,6 +173,7 @@ struct Consumer<'a> {
     writing: Option<(BoxFuture<'a, Result<bool, TaskError>>, Batch)>,
     /// For each round trip under way, those who wait for it.
     unanswered: VecDeque<Vec<Watcher>>,
+    parting: Parting,
 }
 
 impl<'a> Consumer<'a> {
@@ -226,6 +248,7 @@ impl<'a> Consumer<'a> {
     /// Acknowledges the batch that was being written if it is stored, and says whether it is.
     fn acknowledge(&mut self, written: Result<bool, TaskError>) -> Result<bool, TaskError> {
         let (Some((_, Batch { watchers, last_tag, .. })), true) = (self.writing.take(), written?) else {
+            self.parting = Parting::GaveBack;
             return Ok(false);
         };
         if let Some(tag) = last_tag {
@@ -241,7 +264,7 @@ impl<'a> Consumer<'a> {
     }
 
     /// Acknowledges everything that was stored, so that none of it comes again.
-    async fn finish(mut self, stop: &CancellationToken) -> Result<(), TaskError> {
+    async fn finish(mut self, stop: &CancellationToken) -> Result<Parting, TaskError> {
         if let Some((write, _)) = &mut self.writing {
             let patience = if stop.is_cancelled() { 10 * LAST_WRITE } else { LAST_WRITE };
             let written = tokio::time::timeout(patience, write).await;
@@ -251,6 +274,6 @@ impl<'a> Consumer<'a> {
         self.link.outbox().method(CHANNEL, ask_for_counts(self.queue)).map_err(BrokerError::from)?;
         self.link.close_channel(CHANNEL).await?;
         self.link.close().await;
-        Ok(())
+        Ok(self.parting)
     }
 }

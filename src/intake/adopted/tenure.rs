@@ -130,7 +130,8 @@ impl<'a> Tenure<'a> {
         };
         let mut rule = AdoptedRule::new(context, &facts, &mut self.requests);
         self.adopted.set(1);
-        let drain = async |leave: &_| Ok(consumer::drain(context, topology, link, queue, &mut rule, leave).await?);
+        let drain =
+            async |leave: &_| Ok(consumer::drain(context, topology, link, queue, &mut rule, leave).await.map(drop)?);
         let ended = beside(stop, follow, drain).await;
         self.adopted.set(0);
         ended

@@ -22,7 +22,7 @@ use self::courier::Errand;
 use self::markers::{Markers, Token};
 use self::parcel::Parcel;
 use self::rule::IngressRule;
-use super::consumer::{self, CHANNEL, PREFETCH, Watcher};
+use super::consumer::{self, CHANNEL, PREFETCH, Parting, Watcher};
 use crate::amqp::Link;
 use crate::amqp::content::Content;
 use crate::context::{Context, Retry, TaskError};
@@ -128,7 +128,10 @@ impl Ingress {
         while !stop.is_cancelled() {
             // Even with a blocked store the queue is read until a message needs room, so that markers get through.
             match self.attempt(context, topology, &mut check, stop).await {
-                Ok(()) => _ = stop.run_until_cancelled(consumer::wait_for_room(context, &mut check)).await,
+                Ok(Parting::Clean) => {}
+                Ok(Parting::GaveBack) => {
+                    _ = stop.run_until_cancelled(consumer::wait_for_room(context, &mut check)).await
+                }
                 Err(error) => {
                     topology.repair();
                     retry.after(error, &mut check, stop).await;
@@ -143,7 +146,7 @@ impl Ingress {
         topology: &Topology,
         check: &mut Check,
         stop: &CancellationToken,
-    ) -> Result<(), TaskError> {
+    ) -> Result<Parting, TaskError> {
         let subscribe = async {
             consumer::wait_for_turn(context, topology, check).await?;
             // Only what comes through an open front is asked for its age.
@@ -158,7 +161,7 @@ impl Ingress {
             }
             Ok::<_, TaskError>(link)
         };
-        let Some(link) = stop.run_until_cancelled(subscribe).await.transpose()? else { return Ok(()) };
+        let Some(link) = stop.run_until_cancelled(subscribe).await.transpose()? else { return Ok(Parting::Clean) };
         check.pass();
         let mut rule = IngressRule::new(context, topology, self);
         tokio::select! {

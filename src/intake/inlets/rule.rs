@@ -71,7 +71,7 @@ impl InletRule<'_> {
         let leave = stop.child_token();
         let mut drain = pin!(consumer::drain(context, topology, link, &inlet.name, self, &leave));
         let control = tokio::select! {
-            ended = &mut drain => return ended,
+            ended = &mut drain => return ended.map(drop),
             outlived = outlive_exchange => outlived?,
         };
         leave.cancel();

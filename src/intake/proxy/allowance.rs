@@ -14,7 +14,7 @@ pub const PER_CONNECTION: usize = MAX_MESSAGE as usize + (1 << 20);
 /// What every connection may use without asking, so that none can hold up small messages.
 const FREE: usize = 64 << 10;
 /// What all connections share beyond that. One that needs more takes all of it.
-const SHARED: usize = 16 << 20;
+const SHARED: usize = 8 << 20;
 const STEP: usize = 64 << 10;
 /// How long a connection may sit on what it has borrowed while none is left for others.
 const LOAN: Duration = Duration::from_secs(10);
