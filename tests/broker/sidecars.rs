@@ -63,6 +63,16 @@ async fn after_the_first_key_only_the_owner_takes_messages_and_its_absence_is_lo
 }
 
 #[tokio::test]
+async fn a_sidecar_with_no_room_leaves_the_keys_to_one_that_has() {
+    let mut scene = Scene::with(|settings| settings.set("instance", "first").set("min-free-disk", "1000PiB")).await;
+    scene.client.wait_for_queue(INGRESS, |queue| queue.consumer_count() == 1).await;
+    let second = another(&scene, "second").set("min-free-disk", "0").start().await;
+    scene.client.send(message("keyed").key("a").delay(1)).await;
+    scene.inbox.expect("keyed").await;
+    assert_eq!(second.metric(ACCEPTED).await, 1.0);
+}
+
+#[tokio::test]
 async fn keyed_operations_keep_their_order_when_the_standby_takes_over() {
     let mut scene = scene().await;
     let second = another(&scene, "second").start().await;
