@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use lapin::options::{ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::tcp::{AsyncTcpStream, RustlsConnector};
 use lapin::types::FieldTable;
@@ -99,9 +99,23 @@ impl Control {
     }
 
     pub async fn exchange_exists(&self, name: &str) -> Result<bool, BrokerError> {
+        self.exchanges_exist(&[name]).await
+    }
+
+    /// Whether all of them do, in one round trip.
+    pub async fn exchanges_exist(&self, names: &[&str]) -> Result<bool, BrokerError> {
         let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
         let found = self.request(|channel| async move {
-            channel.exchange_declare(clip(name).into(), ExchangeKind::Direct, passive, FieldTable::default()).await
+            let mut questions = Vec::new();
+            for name in names {
+                questions.push(channel.exchange_declare(
+                    clip(name).into(),
+                    ExchangeKind::Direct,
+                    passive,
+                    FieldTable::default(),
+                ));
+            }
+            try_join_all(questions).await
         });
         Ok(unless_missing(found.await)?.is_some())
     }

@@ -15,6 +15,7 @@ use crate::message::{Fields, Operation};
 use crate::topology::{Ownership, Plan, Rounds, Topology};
 
 pub struct Entrance {
+    context: Arc<Context>,
     pub topology: Topology,
     pub ingress: Ingress,
     adoptions: Vec<Adoption>,
@@ -35,11 +36,11 @@ pub enum Source {
 }
 
 impl Entrance {
-    /// The queues that can bring an operation on this message's key. Complete once the ingress has passed a barrier.
+    /// The queues that can bring an operation on this message's key.
     pub fn sources(&self, message: &Fields<'_>) -> impl Iterator<Item = Source> + use<> {
         let own = match message.queue {
             Some(queue) => Some(Source::Adopted(queue.into())),
-            None => self.inlets.has(message.exchange).then(|| Source::Inlet(message.exchange.into())),
+            None => self.inlets.may_have(message.exchange).then(|| Source::Inlet(message.exchange.into())),
         };
         [Source::Ingress].into_iter().chain(own)
     }
@@ -47,15 +48,14 @@ impl Entrance {
     /// Returns once everything that the broker has confirmed into that queue is in the store.
     pub async fn barrier(&self, source: &Source) -> Result<(), TaskError> {
         match source {
-            Source::Ingress => {
-                self.inlets.wait_until_listed().await;
-                self.ingress.barrier().await
-            }
+            Source::Ingress => self.ingress.barrier().await,
             Source::Adopted(queue) => {
                 let adoption = self.adoptions.iter().filter(|adoption| adoption.queue == *queue);
                 try_join_all(adoption.map(Adoption::barrier)).await.map(drop)
             }
-            Source::Inlet(exchange) => self.inlets.barrier(&self.ingress, exchange).await,
+            Source::Inlet(exchange) => {
+                self.inlets.barrier(&self.context, &self.topology, &self.ingress, exchange).await
+            }
         }
     }
 
@@ -74,10 +74,9 @@ impl Entrance {
 
     /// Like [`Ingress::relay`], and after what has flowed through a binding into the same exchange.
     pub async fn relay(&self, operations: Vec<Operation>) -> Result<(), TaskError> {
-        self.inlets.wait_until_listed().await;
         let exchanges: BTreeSet<_> = operations.iter().map(|one| one.message.fields().exchange).collect();
-        for exchange in exchanges.into_iter().filter(|exchange| self.inlets.has(exchange)) {
-            self.inlets.barrier(&self.ingress, exchange).await?;
+        for exchange in exchanges.into_iter().filter(|exchange| self.inlets.may_have(exchange)) {
+            self.barrier(&Source::Inlet(exchange.into())).await?;
         }
         self.ingress.relay(operations).await
     }
@@ -126,6 +125,7 @@ impl Entrances {
         let (adoptions, duties): (Vec<_>, Vec<_>) =
             topology.plan.adopt_queue.iter().map(|queue| Adoption::new(&queue.0, vhost, &self.context.health)).unzip();
         let entrance = Arc::new(Entrance {
+            context: self.context.clone(),
             topology,
             ingress,
             adoptions,
@@ -140,7 +140,7 @@ impl Entrances {
         self.tasks.spawn(async move {
             // Exported from zero, or Prometheus would miss the increase that the first messages make.
             let _series = series;
-            let Entrance { topology, ingress, adoptions, inlets, visitors, stop } = &*served;
+            let Entrance { topology, ingress, adoptions, inlets, visitors, stop, .. } = &*served;
             let last_stop = CancellationToken::new();
             let see_visitors_out = async {
                 stop.cancelled().await;

@@ -9,9 +9,10 @@ use lapin::ExchangeKind;
 use lapin::types::FieldTable;
 
 use super::declare;
-use super::names::{ANSWERS, PREFIX, RELAY, ROLL_CALL};
+use super::names::{ANSWERS, PREFIX, ROLL_CALL};
 use crate::amqp::{BrokerError, Control};
 use crate::codec::clip;
+use crate::message::table::Table;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Inlet {
@@ -64,8 +65,8 @@ impl Inlet {
     }
 }
 
-/// The quorum queue `holdover.id.X`, bound to [`ROLL_CALL`]. It keeps nothing: the broker dead-letters each call into the
-/// ingress queue at once, with `X` as the routing key.
+/// The quorum queue `holdover.id.X`, bound to [`ROLL_CALL`]. It keeps nothing: the broker dead-letters each call at
+/// once, to every sidecar's mailbox on [`ANSWERS`].
 pub struct Beacon {
     pub queue: String,
     pub arguments: FieldTable,
@@ -75,10 +76,15 @@ impl Beacon {
     pub fn of(exchange: &str) -> Self {
         let arguments = declare::arguments([
             ("x-message-ttl", 0.into()),
-            ("x-dead-letter-exchange", declare::text(RELAY)),
-            ("x-dead-letter-routing-key", declare::text(exchange)),
+            ("x-dead-letter-exchange", declare::text(ANSWERS)),
+            ("x-dead-letter-routing-key", declare::text(ROLL_CALL)),
         ]);
         Self { queue: name("id", exchange), arguments }
+    }
+
+    /// The exchange whose beacon a call has come back from.
+    pub fn exchange_behind(headers: Table<'_>) -> Option<&str> {
+        str::from_utf8(headers.text("x-first-death-queue")?).ok()?.strip_prefix(&name("id", ""))
     }
 
     pub async fn declare(self, control: &Control) -> Result<(), BrokerError> {

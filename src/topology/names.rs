@@ -10,7 +10,7 @@ pub const INGRESS: &str = "holdover.ingress";
 pub const EXPIRED: &str = "holdover.expired";
 /// The exchange by which Holdover itself publishes to the ingress queue.
 pub const RELAY: &str = "holdover.relay";
-/// The exchange that leads to every inlet's beacon.
+/// The exchange that leads to every inlet's beacon, and the routing key of what comes back.
 pub const ROLL_CALL: &str = "holdover.inlets";
 /// The exchange by which a sidecar tells another that its marker has come through the ingress queue.
 pub const ANSWERS: &str = "holdover.answers";

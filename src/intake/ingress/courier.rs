@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::markers::Markers;
@@ -14,6 +14,7 @@ use crate::amqp::method::{self, Publish};
 use crate::amqp::{BrokerError, Event, Link};
 use crate::context::{Context, TaskError};
 use crate::message::properties::Properties;
+use crate::topology::inlet::Beacon;
 use crate::topology::{Mailbox, Topology, names};
 
 const CHANNEL: u16 = 1;
@@ -27,15 +28,18 @@ pub(super) struct Errand {
 
 pub struct Courier {
     errands: mpsc::Receiver<Errand>,
-    markers: Arc<Markers>,
+    listeners: Listeners,
     /// The connection, and the tag of its latest publish.
     link: Option<(Link, u64)>,
 }
 
 impl Courier {
-    pub(super) fn new(markers: Arc<Markers>) -> (mpsc::Sender<Errand>, Self) {
+    pub(super) fn new(
+        markers: Arc<Markers>,
+        announced: watch::Sender<BTreeSet<String>>,
+    ) -> (mpsc::Sender<Errand>, Self) {
         let (sender, errands) = mpsc::channel(MAX_GROUP);
-        (sender, Self { errands, markers, link: None })
+        (sender, Self { errands, listeners: Listeners { markers, announced }, link: None })
     }
 
     pub async fn run(mut self, context: &Context, topology: &Topology, stop: &CancellationToken) {
@@ -50,7 +54,7 @@ impl Courier {
                 _ = self.errands.recv_many(&mut errands, MAX_GROUP) => {}
                 Some(event) = OptionFuture::from(self.link.as_mut().map(|(link, _)| link.next())) => {
                     match event {
-                        Ok(Event::Content(answer)) => take_answer(context, &self.markers, &answer),
+                        Ok(Event::Content(answer)) => self.listeners.take_answer(context, &answer),
                         Ok(Event::Method(frame)) if frame.method_id() == Some(method::CANCEL) => self.link = None,
                         Ok(Event::ChannelClosed(..)) | Err(_) => self.link = None,
                         Ok(_) => {}
@@ -86,7 +90,7 @@ impl Courier {
             unconnected => {
                 topology.control().await.map_err(|_| TaskError::NotEnqueued)?;
                 let mut link = Link::connect(&context.broker, &topology.vhost, "relay").await?;
-                subscribe_to_answers(&mut link, &self.markers.address()).await?;
+                subscribe_to_answers(&mut link, &self.listeners.markers.address()).await?;
                 link.outbox().open_confirm_channel(CHANNEL);
                 unconnected.insert((link, 0))
             }
@@ -112,7 +116,7 @@ impl Courier {
                 Event::Confirm(_, confirm) if confirm.ack => unconfirmed.retain(|tag| !confirm.covers(*tag)),
                 Event::Confirm(_, nack) if !unconfirmed.iter().any(|tag| nack.covers(*tag)) => {}
                 Event::Content(answer) if answer.method.channel == ANSWER_CHANNEL => {
-                    take_answer(context, &self.markers, &answer);
+                    self.listeners.take_answer(context, &answer);
                 }
                 Event::Confirm(..) | Event::Content(_) => return Err(TaskError::NotEnqueued),
                 Event::ChannelClosed(_, closed) => return Err(BrokerError::Refused(closed).into()),
@@ -129,13 +133,28 @@ impl Courier {
 async fn subscribe_to_answers(link: &mut Link, address: &str) -> Result<(), BrokerError> {
     // The broker may not have noticed yet that the last connection has gone, so its name cannot be used again.
     let name = format!("{}.{:016x}", names::ANSWERS, rand::random::<u64>());
-    Mailbox { exchange: names::ANSWERS, routing_key: address, queue: &name }.open(link, ANSWER_CHANNEL).await
+    let mailbox = |routing_key| Mailbox { exchange: names::ANSWERS, routing_key, queue: &name };
+    mailbox(address).open(link, ANSWER_CHANNEL).await?;
+    mailbox(names::ROLL_CALL).declare(link, ANSWER_CHANNEL).await
 }
 
-fn take_answer(context: &Context, markers: &Markers, content: &Content) {
-    let properties = Properties::parse(content.properties());
-    let parcel = properties.and_then(|properties| Parcel::decode(&properties, content.body(), context.broker.user()));
-    if let Ok(Parcel::Answer(token)) = parcel {
-        markers.handle_arrival(token);
+/// Those who wait for what comes to the mailbox.
+struct Listeners {
+    markers: Arc<Markers>,
+    announced: watch::Sender<BTreeSet<String>>,
+}
+
+impl Listeners {
+    fn take_answer(&self, context: &Context, content: &Content) {
+        let Ok(properties) = Properties::parse(content.properties()) else { return };
+        match Parcel::decode(&properties, content.body(), context.broker.user()) {
+            Ok(Parcel::Answer(token)) => self.markers.handle_arrival(token),
+            Ok(Parcel::RollCall) => {
+                if let Some(exchange) = properties.headers().ok().and_then(Beacon::exchange_behind) {
+                    self.announced.send_if_modified(|announced| announced.insert(exchange.into()));
+                }
+            }
+            _ => {}
+        }
     }
 }

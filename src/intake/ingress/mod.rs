@@ -46,11 +46,9 @@ pub struct Ingress {
 impl Ingress {
     pub fn new() -> (Self, Courier) {
         let markers = Arc::new(Markers::new());
-        let (errands, courier) = Courier::new(markers.clone());
-        (
-            Self { errands, markers, broker_clock: watch::Sender::default(), announced: watch::Sender::default() },
-            courier,
-        )
+        let announced = watch::Sender::default();
+        let (errands, courier) = Courier::new(markers.clone(), announced.clone());
+        (Self { errands, markers, broker_clock: watch::Sender::default(), announced }, courier)
     }
 
     /// Sends keyed operations through the queue, and returns once the broker has confirmed them.
@@ -85,7 +83,7 @@ impl Ingress {
         }
     }
 
-    /// Has every inlet announce itself to the sidecar that consumes the ingress queue. A call can be lost.
+    /// Has every inlet announce itself to every sidecar. A call can be lost.
     pub(super) fn call_roll(&self) {
         let _ = self.errands.try_send(Errand { parcels: vec![Parcel::RollCall], done: None });
     }

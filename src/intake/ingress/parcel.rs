@@ -31,7 +31,7 @@ pub enum Parcel {
     },
     /// Goes to the sender of a marker that another sidecar took.
     Answer(Token),
-    /// Comes back from each inlet's beacon, with the name of its exchange as the routing key.
+    /// Comes back from each inlet's beacon, to every sidecar.
     RollCall,
 }
 

@@ -73,11 +73,7 @@ impl<'a> IngressRule<'a> {
     fn unpack(&self, arrival: &Arrival<'_>, properties: &[u8], batch: &mut Batch) -> Result<(), Unfit> {
         match Parcel::decode(&Properties::parse(properties)?, arrival.body, self.context.broker.user())? {
             Parcel::Marker { token, .. } => batch.watchers.push(self.ingress.answer(token)),
-            Parcel::Answer(_) => {}
-            Parcel::RollCall => {
-                let exchange = String::from_utf8_lossy(arrival.routing_key).into_owned();
-                self.ingress.announced.send_modify(|all| drop(all.replace(exchange)));
-            }
+            Parcel::Answer(_) | Parcel::RollCall => {}
             Parcel::Operations(operations) => batch.operations.extend(operations.into_iter().map(|operation| {
                 // A parcel can be delivered twice, and an id must not be.
                 let id = self.context.ids.next(operation.message.due(), arrival.now);

@@ -4,12 +4,12 @@ mod rule;
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::watch;
+use tokio::sync::{MutexGuard, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::rule::InletRule;
@@ -27,7 +27,7 @@ const REVIEW: Duration = Duration::from_secs(5);
 /// The longest and the shortest time between two roll calls. The shortest follows a change to the list.
 const ROLL_CALL: Duration = Duration::from_secs(10);
 const ROLL_CALL_GAP: Duration = Duration::from_secs(1);
-/// Bounds what is remembered of messages passed.
+/// Bounds what is remembered of exchanges looked at, and of messages passed.
 const MEMORY: usize = 16_384;
 
 /// One vhost's inlets.
@@ -36,12 +36,21 @@ pub struct Inlets {
     /// The exchanges that have one.
     exchanges: watch::Sender<BTreeSet<String>>,
     is_listed: watch::Sender<bool>,
+    /// The exchanges whose inlet has been looked for, and over which connection. Roll calls bring later news,
+    /// but not while the broker is away.
+    looked_at: Mutex<HashMap<String, Weak<Control>>>,
+    changing: tokio::sync::Mutex<()>,
     /// For recent messages, the exchanges that they have been through. The broker cannot see a cycle of
     /// bindings that leads through Holdover.
     trails: Mutex<HashMap<Id, Vec<String>>>,
 }
 
 impl Inlets {
+    /// To be held while making a front or binding into an inlet, and from finding a front missing until acting on that.
+    pub async fn changing(&self) -> MutexGuard<'_, ()> {
+        self.changing.lock().await
+    }
+
     /// Declares an exchange's inlet, and serves it from now on.
     pub async fn open(&self, control: &Control, exchange: &str) -> Result<(), BrokerError> {
         Inlet::of(exchange).declare(control).await?;
@@ -50,34 +59,56 @@ impl Inlets {
         Ok(())
     }
 
-    /// For an exchange that has been deleted and declared again: the bindings into the old one are not this one's.
-    pub async fn unbind_all(&self, control: &Control, exchange: &str) -> Result<(), BrokerError> {
-        if self.has(exchange) {
-            Inlet::of(exchange).unbind_all(control).await?;
-        }
-        Ok(())
-    }
-
-    /// Returns once the list has been read from the store.
-    pub(super) async fn wait_until_listed(&self) {
-        drop(self.is_listed.subscribe().wait_for(|is_listed| *is_listed).await);
-    }
-
-    /// The exchanges that have an inlet.
+    /// The exchanges that are known to have an inlet, once the list has been read from the store.
     pub(super) async fn listed(&self) -> Vec<String> {
-        self.wait_until_listed().await;
+        drop(self.is_listed.subscribe().wait_for(|is_listed| *is_listed).await);
         self.exchanges.borrow().iter().cloned().collect()
     }
 
-    pub(super) fn has(&self, exchange: &str) -> bool {
+    fn has(&self, exchange: &str) -> bool {
         self.exchanges.borrow().contains(exchange)
     }
 
-    pub(super) async fn barrier(&self, ingress: &Ingress, exchange: &str) -> Result<(), TaskError> {
+    fn forget(&self, exchange: &str) {
+        self.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
+    }
+
+    /// False only if the broker has said that the exchange has no inlet, and none has turned up since.
+    pub(super) fn may_have(&self, exchange: &str) -> bool {
+        let seen_by = self.looked_at.lock().expect("no holder panics").get(exchange).and_then(Weak::upgrade);
+        self.has(exchange) || !seen_by.is_some_and(|control| control.is_connected())
+    }
+
+    /// Nothing says when a roll call is complete, so a barrier cannot rely on the list alone.
+    async fn look_for(&self, context: &Context, topology: &Topology, exchange: &str) -> Result<(), TaskError> {
+        let control = topology.control().await?;
+        if topology.exists(&context.broker, &control, &Inlet::of(exchange).expired).await? {
+            self.exchanges.send_if_modified(|exchanges| exchanges.insert(exchange.into()));
+        }
+        let mut looked_at = self.looked_at.lock().expect("no holder panics");
+        if looked_at.len() >= MEMORY {
+            looked_at.clear();
+        }
+        looked_at.insert(exchange.into(), Arc::downgrade(&control));
+        Ok(())
+    }
+
+    /// Passes at once if the exchange has no inlet.
+    pub(super) async fn barrier(
+        &self,
+        context: &Context,
+        topology: &Topology,
+        ingress: &Ingress,
+        exchange: &str,
+    ) -> Result<(), TaskError> {
+        if !self.has(exchange) && self.may_have(exchange) {
+            self.look_for(context, topology, exchange).await?;
+        }
         let (inlet, mut served) = (Inlet::of(exchange), self.exchanges.subscribe());
         tokio::select! {
-            passed = ingress.barrier_in(Some(&inlet.name)) => passed,
+            biased;
             () = served.wait_for(|all| !all.contains(exchange)).map(drop) => Ok(()),
+            passed = ingress.barrier_in(Some(&inlet.name)) => passed,
         }
     }
 
@@ -127,7 +158,7 @@ impl Inlets {
         }
     }
 
-    /// Nothing says when a roll call is complete, so barriers go by a list that is kept in the store.
+    /// Keeps the list in the store, so that it is there before the first roll call is answered.
     async fn keep_list(
         &self,
         context: &Context,

@@ -6,9 +6,9 @@ use lapin::types::FieldTable;
 use tokio_util::sync::CancellationToken;
 
 use super::{Inlets, MEMORY, REVIEW};
-use crate::amqp::Link;
 use crate::amqp::content::Content;
 use crate::amqp::method::Deliver;
+use crate::amqp::{Control, Link};
 use crate::context::{Context, TaskError};
 use crate::intake::consumer::{self, Batch, CHANNEL, PREFETCH, Rule};
 use crate::intake::ingress::Ingress;
@@ -34,18 +34,38 @@ impl InletRule<'_> {
     pub async fn attempt(&mut self, check: &mut Check, stop: &CancellationToken) -> Result<(), TaskError> {
         let Self { context, topology, inlets, exchange, .. } = *self;
         let (inlet, front) = (self.inlet.clone(), names::front(exchange).unwrap_or_default());
-        let forget = || inlets.exchanges.send_modify(|exchanges| _ = exchanges.remove(exchange));
+        let is_gone = async |control: &Control, name: &str| {
+            topology.exists(&context.broker, control, name).await.is_ok_and(|exists| !exists)
+        };
         let subscribe = async {
-            consumer::wait_for_room(context, check).await?;
-            consumer::wait_for_turn(context, topology, check).await?;
+            let wait_for_turn = async {
+                consumer::wait_for_room(context, check).await?;
+                consumer::wait_for_turn(context, topology, check).await
+            };
+            // The turn may never come, and a barrier in an inlet that has gone would never pass.
+            let outlive_inlet = async {
+                loop {
+                    tokio::time::sleep(REVIEW).await;
+                    let control = topology.in_place().await;
+                    let _changing = inlets.changing().await;
+                    if is_gone(&control, &inlet.expired).await {
+                        return inlets.forget(exchange);
+                    }
+                }
+            };
+            tokio::select! {
+                turn = wait_for_turn => turn?,
+                () = outlive_inlet => return Err(TaskError::ConsumerCancelled),
+            }
             let control = topology.in_place().await;
-            let exists = async |name: &str| topology.exists(&context.broker, &control, name).await;
+            let changing = inlets.changing().await;
             // Another sidecar has cleared it away, or begun to.
-            if !exists(&inlet.expired).await? && !exists(&front).await? {
-                forget();
+            if is_gone(&control, &inlet.expired).await && is_gone(&control, &front).await {
+                inlets.forget(exchange);
                 Beacon::of(exchange).delete(&control).await?;
                 return Err(TaskError::ConsumerCancelled);
             }
+            drop(changing);
             inlet.declare(&control).await?;
             let mut link = Link::connect(&context.broker, &topology.vhost, "inlet").await?;
             link.open_channel(CHANNEL).await?;
@@ -60,7 +80,8 @@ impl InletRule<'_> {
             loop {
                 tokio::time::sleep(REVIEW).await;
                 let control = topology.in_place().await;
-                if topology.exists(&context.broker, &control, &front).await.is_ok_and(|exists| !exists) {
+                let _changing = inlets.changing().await;
+                if is_gone(&control, &front).await {
                     inlet.unbind_all(&control).await?;
                     if inlet.is_empty(&control).await? {
                         return Ok::<_, TaskError>(control);
@@ -76,9 +97,10 @@ impl InletRule<'_> {
         };
         leave.cancel();
         drain.await?;
-        // The count left out what had been delivered and not yet stored.
-        if inlet.is_empty(&control).await? {
-            forget();
+        let _changing = inlets.changing().await;
+        // The exchange may be back by now, and the count left out what had been delivered and not yet stored.
+        if is_gone(&control, &front).await && inlet.is_empty(&control).await? {
+            inlets.forget(exchange);
             inlet.delete(&control).await?;
             // Last, so that a roll call finds what an interruption has left.
             Beacon::of(exchange).delete(&control).await?;

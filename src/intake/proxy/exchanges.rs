@@ -111,16 +111,22 @@ impl Connection {
     }
 
     /// Some clients declare before every publish. If the broker has lately agreed to the same declaration, one
-    /// question settles it, since the front would have gone with the exchange.
+    /// round trip settles it. The front alone would not: another sidecar may have put it back without the exchange.
     async fn still_stands(&mut self, declaration: Declaration<'_>) -> Result<bool, End> {
         self.verdicts.follow(self.port.topology_changes.load(Ordering::Relaxed));
-        match front_of(declaration.name).filter(|_| self.verdicts.is_granted(declaration, self.now.1)) {
-            Some(front) => Ok(self.front_exists(front).await? == Ok(true)),
-            None => Ok(false),
-        }
+        let Some(front) = front_of(declaration.name).filter(|_| self.verdicts.is_granted(declaration, self.now.1))
+        else {
+            return Ok(false);
+        };
+        let (context, name) = (self.port.context.clone(), String::from_utf8_lossy(declaration.name).into_owned());
+        let look = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
+            let ask = async |control: &Control| control.exchanges_exist(&[&name, &front]).await;
+            control.ask_about(&context.broker, &entrance.topology.vhost, &name, false, ask).await
+        };
+        Ok(self.as_holdover("see whether an exchange is delayed", look).await? == Ok(true))
     }
 
-    /// Whether the front's existence says all about the exchange. A configured front is put back without it, and an
+    /// Whether existing with its front says all about the exchange. A configured front is put back without it, and an
     /// auto-delete exchange may be about to go over something that the client has already sent.
     fn is_told_by_front(&self, name: &str, bits: u8) -> bool {
         let plan = self.port.own_user.entrances.plans.get(&self.terms.vhost);
@@ -162,10 +168,12 @@ impl Connection {
         self.port.hints.set(&self.terms.vhost, name.as_bytes(), true);
         let (context, is_told_by_front) = (self.port.context.clone(), self.is_told_by_front(&name, bits));
         let ensure_front = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
+            let _changing = entrance.inlets.changing().await;
             if entrance.topology.exists(&context.broker, &control, &front).await? {
                 return Ok(false);
             }
-            entrance.inlets.unbind_all(&control, &name).await?;
+            // The bindings into an earlier exchange of this name are not this one's.
+            Inlet::of(&name).unbind_all(&control).await?;
             declare::front(&control, &front, Front::Closed { durable: bits & DURABLE != 0 }).await?;
             declare::tie(&control, &front, &name).await.map(|()| true)
         };
@@ -243,6 +251,7 @@ impl Connection {
         };
         let change = |entrance: Arc<Entrance>, control: Arc<Control>| async move {
             let inlet = Inlet::of(destination.as_str()).name.into();
+            let _changing = entrance.inlets.changing().await;
             if is_bind {
                 entrance.inlets.open(&control, destination.as_str()).await?;
             }

@@ -1,5 +1,7 @@
 //! Bindings into a delayed exchange.
 
+use holdover::topology::inlet::{Beacon, Inlet};
+
 use super::*;
 
 async fn bind(app: &Client, destination: &str, source: &str) {
@@ -93,6 +95,50 @@ async fn a_binding_is_served_by_a_sidecar_that_was_never_told_of_it() {
     scene.start_again().await;
     scene.inbox.expect("bound").await.assert_not_before(sent + 300);
     assert_eq!(scene.holdover.metric(PARKED).await, 0.0);
+}
+
+#[tokio::test]
+async fn a_keyed_release_waits_for_an_inlet_that_has_not_answered_a_roll_call() {
+    let PortScene { app, mut scene } = PortScene::new().await;
+    app.declare_exchange("source").await;
+    bind(&app, EXCHANGE, "source").await;
+    scene.holdover.stop().await;
+    Beacon::of(EXCHANGE).delete(&scene.vhost.control().await).await.unwrap();
+
+    let keyed = |key| message(key).header("x-delay-key", text(key));
+    scene.client.send_all(["paid", "unpaid"].map(|key| keyed(key).delay(1))).await;
+    scene.client.send(keyed("paid").to("source").header("x-delay-action", text("cancel"))).await;
+    scene.settings = scene.settings.set("data-dir", &scratch_path("data"));
+    scene.start_again().await;
+    scene.inbox.expect("unpaid").await;
+    scene.assert_nothing_more_arrives().await;
+}
+
+#[tokio::test]
+async fn a_bystander_hears_of_an_inlet_while_the_owner_is_absent_and_forgets_it_when_it_goes() {
+    let PortScene { app, mut scene } = PortScene::new().await;
+    let keyed = || later("keyed", HOUR).header("x-delay-key", text("k"));
+    app.send(keyed()).await;
+    scene.holdover.wait_for(PENDING, 1).await;
+    let other = scene.settings.clone().set("data-dir", &scratch_path("data")).set("instance", "other").start().await;
+    let app =
+        Client::connect(&format!("amqp://guest:guest@{}/{}", other.address("amqp").await, scene.vhost.name)).await;
+    // It has looked for the inlet, and found none.
+    app.send(keyed()).await;
+    scene.holdover.stop().await;
+
+    let (control, inlet) = (scene.vhost.control().await, Inlet::of(DELAYED));
+    inlet.declare(&control).await.unwrap();
+    Beacon::of(DELAYED).declare(&control).await.unwrap();
+    wait::eventually("a keyed publish to wait behind the inlet", async || {
+        fire(&app.channel, keyed()).await;
+        if inlet.is_empty(&control).await.unwrap() { Err("no marker is in it".into()) } else { Ok(()) }
+    })
+    .await;
+
+    Beacon::of(DELAYED).delete(&control).await.unwrap();
+    inlet.delete(&control).await.unwrap();
+    app.send(keyed()).await;
 }
 
 #[tokio::test]

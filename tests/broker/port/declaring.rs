@@ -1,5 +1,6 @@
 //! Declaring `x-delayed-message`, in each way that frameworks do.
 
+use holdover::topology::declare::{self, Front};
 use lapin::options::{ExchangeDeclareOptions, ExchangeDeleteOptions};
 
 use super::*;
@@ -128,6 +129,21 @@ async fn a_repeated_declare_brings_back_what_was_deleted_meanwhile() {
         app.bind(QUEUE, DELAYED, "#").await;
         let sent = app.send(later(name, 200)).await;
         scene.inbox.expect(name).await.assert_not_before(sent + 200);
+    }
+}
+
+#[tokio::test]
+async fn a_repeated_declare_brings_back_an_exchange_whose_front_alone_was_put_back() {
+    let PortScene { app, scene } = PortScene::new().await;
+    let control = scene.vhost.control().await;
+    for _ in 0..20 {
+        for _ in 0..3 {
+            declare_delayed(&app.channel, DELAYED, "topic").await.unwrap();
+        }
+        scene.client.delete_exchange(DELAYED).await;
+        declare::front(&control, "holdover.to.later", Front::Open).await.unwrap();
+        declare_delayed(&app.channel, DELAYED, "topic").await.unwrap();
+        assert!(control.exchange_exists(DELAYED).await.unwrap());
     }
 }
 
