@@ -20,28 +20,24 @@ impl Mailbox<'_> {
     }
 
     pub async fn declare(&self, link: &mut Link, channel: u16) -> Result<(), BrokerError> {
-        let (exchange, queue, is_shared) = (|| self.exchange.into(), || self.queue.into(), self.exchange != self.queue);
+        let (exchange, queue, is_shared) = (self.exchange.into(), self.queue.into(), self.exchange != self.queue);
         let way = exchange::Declare {
-            exchange: exchange(),
+            exchange,
             kind: "direct".into(),
             durable: is_shared,
             auto_delete: !is_shared,
             ..Default::default()
         };
-        let own = queue::Declare { queue: queue(), exclusive: true, ..Default::default() };
-        let bind = queue::Bind {
-            queue: queue(),
-            exchange: exchange(),
-            routing_key: self.routing_key.into(),
-            ..Default::default()
-        };
-        for request in [
-            AMQPClass::Exchange(exchange::AMQPMethod::Declare(way)),
-            AMQPClass::Queue(queue::AMQPMethod::Declare(own)),
-            AMQPClass::Queue(queue::AMQPMethod::Bind(bind)),
-        ] {
-            link.call(channel, request).await?;
-        }
-        Ok(())
+        let own = queue::Declare { queue, exclusive: true, ..Default::default() };
+        link.call(channel, AMQPClass::Exchange(exchange::AMQPMethod::Declare(way))).await?;
+        link.call(channel, AMQPClass::Queue(queue::AMQPMethod::Declare(own))).await?;
+        self.bind(link, channel).await
+    }
+
+    /// Binds the queue to an exchange of any type that exists already.
+    pub async fn bind(&self, link: &mut Link, channel: u16) -> Result<(), BrokerError> {
+        let (queue, exchange, routing_key) = (self.queue.into(), self.exchange.into(), self.routing_key.into());
+        let bind = queue::Bind { queue, exchange, routing_key, ..Default::default() };
+        link.call(channel, AMQPClass::Queue(queue::AMQPMethod::Bind(bind))).await.map(drop)
     }
 }

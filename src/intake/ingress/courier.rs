@@ -135,7 +135,9 @@ async fn subscribe_to_answers(link: &mut Link, address: &str) -> Result<(), Brok
     let name = format!("{}.{:016x}", names::ANSWERS, rand::random::<u64>());
     let mailbox = |routing_key| Mailbox { exchange: names::ANSWERS, routing_key, queue: &name };
     mailbox(address).open(link, ANSWER_CHANNEL).await?;
-    mailbox(names::ROLL_CALL).declare(link, ANSWER_CHANNEL).await
+    mailbox(names::ROLL_CALL).bind(link, ANSWER_CHANNEL).await?;
+    // With no inlet a roll call would be unroutable, which the broker counts and its usual alerts report.
+    Mailbox { exchange: names::ROLL_CALL, ..mailbox("") }.bind(link, ANSWER_CHANNEL).await
 }
 
 /// Those who wait for what comes to the mailbox.

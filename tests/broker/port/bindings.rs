@@ -157,3 +157,9 @@ async fn an_inlet_goes_with_its_exchange() {
         wait::eventually(&format!("{queue} to go"), is_gone).await;
     }
 }
+
+#[tokio::test]
+async fn a_roll_call_has_a_route_even_with_no_inlet() {
+    let scene = Scene::new().await;
+    scene.client.send_once_routable(message("").to("holdover.inlets")).await;
+}
