@@ -21,6 +21,8 @@ use crate::cli::{Exit, Failure};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A scan may take any time, so a host that vanishes meanwhile is noticed by TCP.
 const KEEPALIVE: Duration = Duration::from_secs(15);
+/// Well below the time after which a sidecar closes an idle connection, or a request could cross that close.
+const REUSE: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{sidecar}: {message}")]
@@ -56,6 +58,7 @@ impl Client {
             .redirect(reqwest::redirect::Policy::none())
             .tls_built_in_root_certs(url.scheme() == "https")
             .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(REUSE)
             .tcp_keepalive(KEEPALIVE);
         if let Some((host, address)) = url.domain().zip(address) {
             builder = builder.resolve(host, address);
